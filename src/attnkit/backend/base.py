@@ -1,0 +1,60 @@
+"""What a back end is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+
+from ..metadata import check_metadata
+from ..problem import Problem, Result, Tensors
+
+Run = Callable[[Tensors], Result]
+
+
+class Backend(ABC):
+    name: str
+    summary: str
+    dtypes: tuple[torch.dtype, ...]
+    max_dim: int
+
+    @abstractmethod
+    def missing(self, device: torch.device) -> str | None:
+        """Why it can run nothing on this device."""
+
+    def rejects(self, problem: Problem) -> str | None:
+        """Why it cannot run this problem. Whatever it does not reject, it computes to the contract."""
+        if reason := self.missing(problem.q.device):
+            return reason
+        if problem.q.dtype not in self.dtypes:
+            return f"takes {' or '.join(map(str, self.dtypes))}, and q is {problem.q.dtype}"
+        if (dim := max(problem.q.shape[3], problem.v.shape[3])) > self.max_dim:
+            return f"takes head dims up to {self.max_dim}, and this one is {dim}"
+        return None
+
+    def defers(self, problem: Problem) -> str | None:
+        """Why `auto` does better with a later back end, although this one could run the problem."""
+        return None
+
+    @abstractmethod
+    def plan(self, problem: Problem) -> Run:
+        """Do all that needs no data. The problem is not empty, and was not rejected."""
+
+
+def too_long(problem: Problem) -> str | None:
+    """The kernels address in 64 bits, but count tokens and tiles in 32."""
+    size, q_size, heads, _ = problem.q.shape
+    if max(q_size * problem.group, problem.k.shape[1], size * heads * (q_size // 16 + 1) * 3) >= 1 << 30:
+        return "counts tokens and tiles up to 2**30, and this call has more: split the batch"
+    return None
+
+
+def checked(problem: Problem, run: Run) -> Run:
+    """`run`, after the check of offsets and lengths that the GPU kernels make for themselves."""
+
+    def check_and_run(tensors: Tensors) -> Result:
+        check_metadata(problem, tensors)
+        return run(tensors)
+
+    return run if problem.uniform else check_and_run

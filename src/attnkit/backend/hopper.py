@@ -1,0 +1,56 @@
+"""The Gluon kernel for H100, H200 and their kin."""
+
+from __future__ import annotations
+
+import torch
+
+from ..hardware import hardware, usable
+from ..problem import Problem
+from .base import Backend, Run, too_long
+
+MIN_QUERIES = 96
+MIN_PACKED_LENGTH = 192
+MIN_SPLIT_KEYS = 4096
+
+
+class Hopper(Backend):
+    name = "hopper"
+    summary = "Gluon kernel for NVIDIA Hopper (sm90)"
+    dtypes = (torch.bfloat16, torch.float16)
+    max_dim = 256
+
+    def missing(self, device: torch.device) -> str | None:
+        if device.type != "cuda":
+            return f"needs a Hopper GPU, and the tensors are on {device}"
+        target = hardware(device)
+        if isinstance(target, str):
+            return target
+        return None if target.arch == 90 else f"needs a Hopper GPU (arch 90), and {device} has arch {target.arch}"
+
+    def rejects(self, problem: Problem) -> str | None:
+        if reason := super().rejects(problem) or too_long(problem):
+            return reason
+        for name in ("q", "k", "v", "out"):
+            spec = problem.specs[name]
+            if not problem.empty and (not spec.vectorized or spec.shape[3] % 8):
+                return (
+                    f"copies with TMA, which needs each head of {name} to be contiguous, to start on 16 bytes and to "
+                    f"have a dim that is a multiple of 8; its dim is {spec.shape[3]} and its strides are {spec.strides}"
+                )
+        return None
+
+    def defers(self, problem: Problem) -> str | None:
+        q_len, kv_len = problem.mean_lengths
+        if problem.packed and max(q_len, kv_len) < MIN_PACKED_LENGTH:
+            return "its tiles stop at sequence borders, which wastes most of them on short sequences"
+        if q_len < MIN_QUERIES:
+            return "so few queries would leave its tiles mostly empty"
+        tiles = problem.sequences * problem.q.shape[2] * -(-q_len // 128)
+        if kv_len >= MIN_SPLIT_KEYS and 3 * tiles <= usable(problem.q.device).processors:
+            return "it does not split keys, and so few queries would leave most of the GPU idle"
+        return None
+
+    def plan(self, problem: Problem) -> Run:
+        from ..kernels.hopper.kernel import program
+
+        return program(problem, usable(problem.q.device)).load()

@@ -1,0 +1,61 @@
+"""Torch's own operations: the fused CPU kernel where it is right, and blocks of scores elsewhere."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+
+from ..checks import FLOATS, MAX_DIM
+from ..kernels.eager.blocks import attend, flash, fusable
+from ..kernels.eager.spans import spans
+from ..problem import Problem, Result, Tensors
+from .base import Backend, Run, checked
+
+
+class Torch(Backend):
+    name = "torch"
+    summary = "torch operations, for the CPU and any other device"
+    dtypes = FLOATS
+    max_dim = MAX_DIM
+
+    def missing(self, device: torch.device) -> str | None:
+        return None
+
+    def plan(self, problem: Problem) -> Run:
+        q_size, k_size = problem.q.shape[1], problem.k.shape[1]
+        low, high = problem.band(q_size, k_size)
+        bare = problem.uniform and not problem.specs.keys() & {"bias", "mask", "sinks"}
+        if bare and fusable(problem) and low <= 1 - q_size and high in (1, k_size):
+            return functools.partial(_whole, problem, high < k_size)
+        return checked(problem, functools.partial(_blockwise, problem))
+
+
+def keyless(problem: Problem, tensors: Tensors) -> Result:
+    """The result if no row saw any key."""
+    out, lse = problem.allocate(tensors)
+    out.zero_()
+    if lse is not None and "sinks" in tensors:
+        lse.copy_(tensors["sinks"][:, None])
+    elif lse is not None:
+        lse.fill_(-math.inf)
+    return out, lse
+
+
+def _whole(problem: Problem, causal: bool, tensors: Tensors) -> Result:
+    q, k, v = (tensors[name].transpose(1, 2) for name in "qkv")
+    out, lse = flash(q, k, v, causal, problem.scale)
+    out = tensors["out"].copy_(out.transpose(1, 2)) if "out" in tensors else out.transpose(1, 2).contiguous()
+    return out, lse.float().contiguous() if "lse" in problem.specs else None
+
+
+def _blockwise(problem: Problem, tensors: Tensors) -> Result:
+    result = keyless(problem, tensors)
+    outputs = [problem.view(tensors, name) for name in ("out", "lse") if name in problem.specs]
+    with torch.autocast("cuda" if tensors["q"].is_cuda else "cpu", enabled=False):
+        for span in spans(problem, tensors):
+            for rows, *values in attend(span, problem, tensors.get("sinks")):
+                for output, value in zip(outputs, values, strict=False):
+                    output[span.place][:, rows] = value.transpose(1, 2)
+    return result

@@ -1,0 +1,37 @@
+"""The portable Triton kernel."""
+
+from __future__ import annotations
+
+import torch
+
+from ..checks import MAX_DIM
+from ..hardware import hardware, usable
+from ..problem import Problem
+from .base import Backend, Run, checked, too_long
+
+
+class Triton(Backend):
+    name = "triton"
+    summary = "portable Triton kernel for NVIDIA (sm80 and later) and AMD GPUs"
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    max_dim = MAX_DIM
+
+    def missing(self, device: torch.device) -> str | None:
+        target = hardware(device)
+        return target if isinstance(target, str) else None
+
+    def rejects(self, problem: Problem) -> str | None:
+        if reason := super().rejects(problem) or too_long(problem):
+            return reason
+        if problem.q.device.type == "cpu" and problem.q.dtype == torch.bfloat16:
+            return "Triton's interpreter cannot multiply bfloat16"
+        return None
+
+    def defers(self, problem: Problem) -> str | None:
+        return "on the CPU it runs in Triton's interpreter" if problem.q.device.type == "cpu" else None
+
+    def plan(self, problem: Problem) -> Run:
+        from ..kernels.portable.kernel import program
+
+        run = program(problem, usable(problem.q.device)).load()
+        return checked(problem, run) if problem.q.device.type == "cpu" else run

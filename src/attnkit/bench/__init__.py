@@ -1,0 +1,1 @@
+"""Times attnkit beside its peers, after checking every result against float64."""

@@ -1,0 +1,212 @@
+"""Turns a call's arguments into a `Problem`, or says which one is wrong, what came and what would work."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from .options import Options
+from .problem import FAR, Problem, Spec
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+MAX_DIM = 576
+
+
+def check_names(given: Iterable[str], known: Collection[str] = Options.__annotations__) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1, 0.5)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"unknown option {name!r}.{hint} The options are: {', '.join(known)}")
+
+
+def describe(arguments: dict[str, Any]) -> Problem:
+    """`arguments` has a `Spec` for each tensor, and leaves out what is None."""
+    packed = "cu_seqlens_q" in arguments or "cu_seqlens_k" in arguments
+    q, k, v = _tokens(arguments, packed)
+    specs = {"q": q.as_tokens(), "k": k.as_tokens(), "v": v.as_tokens()}
+    _, q_size, heads, dim = specs["q"].shape
+    sequences = _offsets(arguments, specs) if packed else q.shape[0]
+
+    each_sequence = ["q_lens", "kv_lens"] + ["q_offset"] * isinstance(arguments.get("q_offset"), Spec)
+    for name in each_sequence:
+        if name in arguments:
+            specs[name] = _vector(arguments, name, INTEGERS, sequences, "sequence")
+    if "sinks" in arguments:
+        specs["sinks"] = _vector(arguments, "sinks", FLOATS, heads, "query head")
+    for name, dtypes in (("bias", FLOATS), ("mask", (torch.bool,))):
+        if name in arguments:
+            specs[name] = _pairwise(_tensor(arguments, name, dtypes), name, q, k)
+
+    out_shape, lse_shape = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, q_size)
+    specs["out"] = _out(arguments, out_shape, q).as_tokens()
+    if _flag(arguments, "return_lse"):
+        specs["lse"] = Spec.new(lse_shape, torch.float32, q.device).as_rows()
+
+    left, right = _window(arguments.get("window", (None, None)))
+    right = 0 if _flag(arguments, "causal") else right
+    unplaced = "kv_lens" in arguments and "q_lens" not in arguments and "q_offset" not in arguments
+    if unplaced and q_size > 1 and min(left, right) < FAR:
+        raise ValueError(
+            f"kv_lens with {q_size} queries and causal or window is ambiguous: pass q_lens=kv_lens for padded "
+            f"self-attention, or q_offset=kv_lens - {q_size} for new tokens over a cache"
+        )
+    softcap = _number(arguments, "softcap", 0.0)
+    if softcap < 0:
+        raise ValueError(f"softcap must be positive, or 0 or None for no cap; got {softcap}")
+    return Problem(
+        specs=specs,
+        out_shape=out_shape,
+        lse_shape=lse_shape,
+        sequences=sequences,
+        scale=_number(arguments, "scale", dim**-0.5),
+        softcap=softcap or None,
+        left=left,
+        right=right,
+        q_offset=None if "q_offset" in specs else _shared_offset(arguments.get("q_offset")),
+        backend=arguments.get("backend", "auto"),
+    )
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, Spec):
+        return f"a tensor of shape {list(value.shape)}"
+    return f"{type(value).__name__} {value!r:.60}"
+
+
+def _tensor(arguments: dict[str, Any], name: str, dtypes: tuple[torch.dtype, ...]) -> Spec:
+    spec = arguments.get(name)
+    if not isinstance(spec, Spec):
+        raise TypeError(f"{name} must be a torch.Tensor; got {_shown(spec)}")
+    if spec.dtype not in dtypes:
+        hints = {"mask": " (an additive mask goes in bias=)", "bias": " (a boolean mask goes in mask=)"}
+        wanted = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must have dtype {wanted}; got {spec.dtype}{hints.get(name, '')}")
+    if spec.device != arguments["q"].device:
+        raise ValueError(f"{name} is on {spec.device} but q is on {arguments['q'].device}: use {name}.to(q.device)")
+    return spec
+
+
+def _tokens(arguments: dict[str, Any], packed: bool) -> tuple[Spec, Spec, Spec]:
+    q = _tensor(arguments, "q", FLOATS)
+    k, v = (_tensor(arguments, name, (q.dtype,)) for name in "kv")
+    if q.dtype == torch.float64 and q.device.type != "cpu":
+        raise TypeError(f"q is torch.float64 on {q.device}, but float64 runs only on the CPU: use float32")
+    for name, spec in zip("qkv", (q, k, v), strict=True):
+        if len(spec.shape) != (3 if packed else 4):
+            layout = "[tokens, heads, dim]" if packed else "[batch, seq, heads, dim]"
+            other = "dense batches go to attention" if packed else "packed batches go to varlen_attention"
+            raise ValueError(f"{name} must be {layout}; got shape {list(spec.shape)} ({other})")
+        if not 1 <= spec.shape[-1] <= MAX_DIM:
+            raise ValueError(f"{name}'s head dim must be from 1 to {MAX_DIM}; got shape {list(spec.shape)}")
+    shapes = f"got q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v must agree on every axis but the last; {shapes}")
+    if q.shape[:-3] != k.shape[:-3]:
+        raise ValueError(f"q and k must have the same batch size; {shapes}")
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"q and k must have the same head dim; {shapes}")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(
+            f"q's heads must be a multiple of k's; {shapes} (pass [batch, heads, seq, dim] as .transpose(1, 2))"
+        )
+    return q, k, v
+
+
+def _offsets(arguments: dict[str, Any], specs: dict[str, Spec]) -> int:
+    """Check a packed call's offsets into `specs`, and count its sequences."""
+    if "q_lens" in arguments or "kv_lens" in arguments:
+        raise TypeError("q_lens and kv_lens are for dense batches; a packed one takes its lengths from cu_seqlens_*")
+    for name in ("cu_seqlens_q", "cu_seqlens_k"):
+        spec = specs[name] = _tensor(arguments, name, INTEGERS)
+        if len(spec.shape) != 1 or spec.shape[0] == 0:
+            raise ValueError(f"{name} must be [sequences + 1] offsets that start at 0; got {_shown(spec)}")
+    (q_count,), (k_count,) = specs["cu_seqlens_q"].shape, specs["cu_seqlens_k"].shape
+    if q_count != k_count:
+        raise ValueError(f"cu_seqlens_q and cu_seqlens_k must be equally long; got {q_count} and {k_count} offsets")
+    return q_count - 1
+
+
+def _vector(arguments: dict[str, Any], name: str, dtypes: tuple[torch.dtype, ...], size: int, each: str) -> Spec:
+    spec = _tensor(arguments, name, dtypes)
+    if name == "q_offset" and not spec.shape:
+        return spec._replace(shape=(size,), strides=(0,))
+    if spec.shape != (size,):
+        raise ValueError(f"{name} must have shape [{size}], one value for each {each}; got {list(spec.shape)}")
+    return spec
+
+
+def _pairwise(spec: Spec, name: str, q: Spec, k: Spec) -> Spec:
+    """A bias or mask as [batch, query, head, key]."""
+    packed = len(q.shape) == 3
+    if packed:
+        full = (*q.shape[:2], *(spec.shape[-1:] or (1,)))
+        wanted = f"[tokens, heads, max_kv] = [{q.shape[0]}, {q.shape[1]}, max_kv]"
+    else:
+        full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        wanted = f"[batch, heads, q_len, kv_len] = {list(full)}"
+    rank = len(spec.shape)
+    if rank > len(full) or any(n not in (1, size) for n, size in zip(spec.shape[::-1], full[::-1], strict=False)):
+        hint = "" if packed else f" (pass a [batch, kv_len] one as {name}[:, None, None, :])"
+        raise ValueError(f"{name} must broadcast to {wanted}; got {list(spec.shape)}{hint}")
+    axes = (-4, -3, -2, -1) if packed else (-4, -2, -3, -1)
+    return spec.arranged(*(axis if -axis <= rank else None for axis in axes))
+
+
+def _out(arguments: dict[str, Any], shape: tuple[int, ...], q: Spec) -> Spec:
+    if "out" not in arguments:
+        return Spec.new(shape, q.dtype, q.device)
+    out = _tensor(arguments, "out", (q.dtype,))
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {list(shape)}; got {list(out.shape)}")
+    reach = 0
+    for stride, size in sorted(zip(out.strides, shape, strict=True)):
+        if size > 1 and stride <= reach and 0 not in shape:
+            raise ValueError(f"out's elements must not overlap; got strides {out.strides}: use torch.empty")
+        reach += stride * (size - 1)
+    return out
+
+
+def _flag(arguments: dict[str, Any], name: str) -> bool:
+    value = arguments.get(name, False)
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {_shown(value)}")
+    return value
+
+
+def _number(arguments: dict[str, Any], name: str, default: float) -> float:
+    value = arguments.get(name, default)
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a Python number; got {_shown(value)}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite; got {value}")
+    return float(value)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _shared_offset(value: Any) -> int | None:
+    if value is None:
+        return None
+    if not _is_integer(value):
+        raise TypeError(f"q_offset must be an int, or a tensor with one for each sequence; got {_shown(value)}")
+    if abs(value) >= FAR // 2:
+        raise ValueError(f"q_offset must lie within ±2**60; got {value}")
+    return int(value)
+
+
+def _window(value: Any) -> tuple[int, int]:
+    if type(value) is not tuple or len(value) != 2 or not all(side is None or _is_integer(side) for side in value):
+        raise TypeError(f"window must be (left, right), each an int or None; got {_shown(value)}")
+    if any(side is not None and side < -1 for side in value):
+        raise ValueError(f"window's distances must be 0 or more, or -1 or None for unbounded; got {value}")
+    left, right = (FAR if side in (None, -1) else min(int(side), FAR) for side in value)
+    return left, right

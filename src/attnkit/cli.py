@@ -1,0 +1,159 @@
+"""The `attnkit` command."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from . import __version__
+from .bench.measure import OURS, Measurement, measure
+from .bench.peers import sdpa
+from .bench.timing import Method
+from .bench.workloads import SUITES, Workload
+from .hardware import default_device
+from .selection import backends
+
+
+def machine(device: torch.device) -> dict[str, str]:
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu, "attnkit": __version__}
+    facts |= {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("triton", "fa3-fwd", "flash-attn"):
+        facts |= {name: package.version for package in metadata.distributions(name=name)}
+    return facts
+
+
+def info(_: argparse.Namespace, console: Console) -> None:
+    for name, value in machine(default_device()).items():
+        console.print(f"{name}: {value}")
+    table = Table("back end", "what it is", "dtypes", "head dims", "here")
+    for name, facts in backends().items():
+        dtypes = ", ".join(str(dtype).removeprefix("torch.") for dtype in facts["dtypes"])
+        table.add_row(name, facts["summary"], dtypes, f"to {facts['max_dim']}", facts["reason"] or "available")
+    console.print(table)
+
+
+def demo(_: argparse.Namespace, console: Console) -> None:
+    device = default_device()
+    on_gpu = device.type == "cuda"
+    workload = Workload(
+        64, 1024 if on_gpu else 256, 12, 64, True, dtype="bfloat16" if on_gpu else "float32", shortest=8
+    )
+    console.print(f"{workload.batch} packed sequences, {sum(workload.lengths())} tokens: {workload}")
+    console.print(f"device: {machine(device)['device']}")
+    with console.status("Running (a kernel's first call compiles it)"):
+        result = measure(workload, device, Method(eager=True), rivals={"sdpa": sdpa})
+    console.print(f"back end: {result.backend}")
+    console.print(f"error against float64: {result.errors[OURS]:.1e}")
+    console.print(f"attnkit: {result.microseconds[OURS] / 1e3:.3f} ms")
+    if result.speedup is None:
+        console.print(f"SDPA did not run: {result.left_out['sdpa']}")
+    else:
+        console.print(f"SDPA, a sequence at a time: {result.microseconds['sdpa'] / 1e3:.3f} ms ({result.speedup:.2f}x)")
+
+
+def bench(args: argparse.Namespace, console: Console) -> None:
+    from .bench import report  # matplotlib takes a while to import.
+
+    device = torch.device(args.device) if args.device else default_device()
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError("--device cuda needs a GPU, and torch sees none")
+        device = default_device()
+    suites = _suites(args, device)
+    method = Method(args.eager, args.rounds, args.burst_ms)
+    args.output.mkdir(parents=True, exist_ok=True)
+    results: dict[str, list[Measurement]] = {name: [] for name in suites}
+    with Progress(console=console, transient=True) as progress:
+        task = progress.add_task("", total=sum(map(len, suites.values())))
+        for name, workloads in suites.items():
+            for workload in workloads:
+                progress.update(task, description=str(workload))
+                results[name].append(measure(workload, device, method, args.backend))
+                progress.advance(task)
+    rows = [row for suite in results.values() for row in suite]
+    for name, suite in results.items():
+        console.print(report.table(name, suite))
+    for name, reason in dict.fromkeys(item for row in rows for item in row.left_out.items()):
+        console.print(f"{name} left out of some rows: {reason}", markup=False)
+    report.write_json(args.output / "bench.json", machine(device), method, results)
+    report.write_chart(args.output / "bench.png", machine(device)["device"], rows)
+    console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
+
+
+def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, list[Workload]]:
+    if unknown := [name for name in args.suites if name not in SUITES]:
+        raise ValueError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+    shape = {name: value for name in _SHAPE if (value := getattr(args, name)) is not None}
+    if not shape:
+        return {
+            name: SUITES[name] for name in args.suites or (["long", "packed"] if device.type == "cuda" else ["cpu"])
+        }
+    if args.suites or "seq" not in shape:
+        raise ValueError("a shape of your own needs --seq, and no suite's name")
+    if "shortest" in shape and ("q_len" in shape or args.shortest > args.seq):
+        raise ValueError("--shortest must be at most --seq, and does not go with --q-len")
+    return {"your shape": [Workload(**{"batch": 1, "heads": 16, "dim": 128, **shape})]}
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
+
+
+_SIZES = {
+    "seq": "keys of each sequence",
+    "batch": "sequences (default 1)",
+    "heads": "query heads (default 16)",
+    "kv_heads": "KV heads (default: as many)",
+    "dim": "head dim (default 128)",
+    "v_dim": "V's head dim (default: the same)",
+    "q_len": "queries of each sequence (default: as many as keys)",
+    "shortest": "pack the batch, with lengths from this to --seq",
+}
+_SHAPE = (*_SIZES, "causal", "dtype")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="attnkit", description="Attention for inference in PyTorch.")
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(required=True, metavar="command")
+    commands.add_parser("demo", help="run a packed batch, check it and time it").set_defaults(run=demo)
+    commands.add_parser("info", help="show versions, the device and the back ends").set_defaults(run=info)
+    sub = commands.add_parser("bench", help="time attnkit beside every peer that is installed")
+    sub.set_defaults(run=bench)
+    sub.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: long and packed, or cpu)")
+    sub.add_argument("--backend", default="auto", help="attnkit's back end (default auto)")
+    sub.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
+    sub.add_argument("--eager", action="store_true", help="time Python calls, host included, not CUDA graph replays")
+    sub.add_argument("--rounds", type=_positive, default=Method.rounds, help="bursts for each (default %(default)s)")
+    sub.add_argument(
+        "--burst-ms", type=_positive, default=Method.burst_ms, help="a burst's length (default %(default)s)"
+    )
+    sub.add_argument("--output", type=Path, default=Path("bench-results"), help="folder (default %(default)s)")
+    shape = sub.add_argument_group("a shape of your own")
+    for name, meaning in _SIZES.items():
+        shape.add_argument(f"--{name.replace('_', '-')}", type=_positive, metavar="N", help=meaning)
+    shape.add_argument("--causal", action="store_true", default=None)
+    shape.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default bfloat16")
+    return root
+
+
+def main(argv: list[str] | None = None) -> None:
+    root = parser()
+    args = root.parse_args(argv)
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 140
+    try:
+        args.run(args, console)
+    except (ValueError, OSError) as error:
+        root.exit(2, f"attnkit: error: {error}\n")

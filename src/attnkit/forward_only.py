@@ -1,0 +1,52 @@
+"""Inputs may require grad, but `backward()` raises rather than give wrong gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def traced(values: Iterable[object]) -> bool:
+    """Whether a compiler or autograd must see the call. An operator costs too much to go through otherwise."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch.is_grad_enabled():
+        for x in values:
+            if isinstance(x, Tensor) and x.requires_grad:
+                return True
+    return False
+
+
+@torch.library.custom_op("attnkit::no_backward", mutates_args=())
+def _no_backward(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """An operator, so that torch.compile can trace the backward pass and only running it raises."""
+    raise RuntimeError(
+        "attnkit is forward only and has no gradients. Detach its result, or train with "
+        "torch.nn.functional.scaled_dot_product_attention"
+    )
+
+
+@_no_backward.register_fake
+def _shape(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(shape, dtype=dtype)
+
+
+def forward_only(operator: torch.library.CustomOpDef) -> None:
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        def note(x: Any) -> Any:
+            return {"shape": x.shape, "dtype": x.dtype} if isinstance(x, Tensor) and x.requires_grad else None
+
+        ctx.notes = [[*map(note, x)] if isinstance(x, list) and isinstance(x[0], Tensor) else note(x) for x in inputs]
+
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+        def refuse(note: Any) -> Any:
+            if isinstance(note, list):
+                return [*map(refuse, note)]
+            return None if note is None else _no_backward(grad, **note)
+
+        return tuple(map(refuse, ctx.notes))
+
+    operator.register_autograd(backward, setup_context=remember)

@@ -1,0 +1,58 @@
+"""Strided tensors as kernel arguments. Every offset is computed in 64 bits."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..problem import Problem, Spec
+from .launch import Pointer, Wide
+
+
+class View(NamedTuple):
+    """A [batch, token, head, item] tensor: its address and strides."""
+
+    data: Any
+    batch: Any
+    token: Any
+    head: Any
+    item: Any
+    """A tuple, which is empty if the stride is 1. Triton 3.6 cannot compare a tuple that holds None with None."""
+
+
+class Vector(NamedTuple):
+    data: Any
+    stride: Any
+
+
+def view(name: str, spec: Spec | None, *, hinted: bool = False, offset: int = 0) -> View | None:
+    """`hinted` lets the compiler use the alignment. That of a bias or an LSE would change with the lengths."""
+    if spec is None:
+        return None
+    aligned = hinted and spec.vectorized
+    batch, token, head = (Wide(stride, 16 // spec.dtype.itemsize if aligned else 1) for stride in spec.strides[:3])
+    item = () if spec.strides[3] == 1 else (Wide(spec.strides[3]),)
+    return View(Pointer(name, spec.dtype, aligned, offset), batch, token, head, item)
+
+
+def vector(problem: Problem, name: str) -> Vector | None:
+    spec = problem.specs.get(name)
+    return None if spec is None else Vector(Pointer(name, spec.dtype), Wide(spec.strides[0]))
+
+
+@triton.jit
+def row_of(x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """The address of item 0."""
+    return x.data + (batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + token.to(tl.int64) * x.token)
+
+
+@triton.jit
+def items_of(x: View, row: tl.tensor, item: tl.tensor) -> tl.tensor:
+    return row + (item if len(x.item) == 0 else item.to(tl.int64) * x.item[0])
+
+
+@triton.jit
+def element(x: Vector, index: tl.tensor) -> tl.tensor:
+    return tl.load(x.data + index.to(tl.int64) * x.stride)

@@ -1,0 +1,91 @@
+"""Where each sequence's tokens are, and which keys each of its queries sees."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Sequence(NamedTuple):
+    """One sequence. Queries and keys are counted from its own start."""
+
+    q_start: Any
+    """Its first token in q; 0 unless packed."""
+    rows: Any
+    """Output rows that belong to it, padding included."""
+    q_len: Any
+    k_start: Any
+    first: Any
+    """Keys outside [first, end) are hidden from every query, and may hold anything."""
+    end: Any
+    low: Any
+    """Query i sees keys [i + low, i + high). Causal masks, windows and offsets all come down to this."""
+    high: Any
+    holes: Any
+    """Whether a key-padding mask hides a key inside [first, end)."""
+
+
+FIELDS = tl.constexpr(len(Sequence._fields))
+
+
+class Batch(NamedTuple):
+    """All sequences of a call. The tables are written by `portable.survey`; those not needed are None."""
+
+    size: Any
+    """Dense sequences; 1 when packed."""
+    q_size: Any
+    k_size: Any
+    low: Any
+    """With `high`, every sequence's band when there is no table."""
+    high: Any
+    table: Any = None
+    """A `Sequence` for each. Packed tokens past the last offset are one more, with no query and no key."""
+    owners: Any = None
+    """Packed: the sequence of each token."""
+    tiles: Any = None
+    """Packed: the number of row tiles, then (sequence, its first tile) for each, longest sequence first."""
+    key_bits: Any = None
+    """A key-padding mask as four words for each key tile from `first`, in the order of `lane_keys`."""
+    counter: Any = None
+    """Starts at 0, for a kernel that hands out its tiles as it goes."""
+
+
+@triton.jit
+def sequence(batch: Batch, index: tl.tensor) -> Sequence:
+    """`index` is one sequence, or one for each row of a tile."""
+    if batch.table is None:
+        zero = index * 0
+        return Sequence(zero, batch.q_size, batch.q_size, zero, zero, batch.k_size, batch.low, batch.high, zero)
+    else:
+        at = batch.table + index.to(tl.int64) * FIELDS
+        return Sequence(
+            tl.load(at),
+            tl.load(at + 1),
+            tl.load(at + 2),
+            tl.load(at + 3),
+            tl.load(at + 4),
+            tl.load(at + 5),
+            tl.load(at + 6),
+            tl.load(at + 7),
+            tl.load(at + 8),
+        )
+
+
+@triton.jit
+def visible_keys(seq: Sequence, query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The keys [lo, hi) that a query sees; none if hi <= lo. Neither bound falls as the query rises."""
+    return tl.maximum(query + seq.low, seq.first), tl.minimum(query + seq.high, seq.end)
+
+
+@triton.jit
+def lane_keys(lane: tl.tensor, bit: tl.tensor) -> tl.tensor:
+    """Four lanes share a row of tensor-core scores. This is the key of a lane's `bit`th score."""
+    return bit // 2 * 8 + lane * 2 + bit % 2
+
+
+@triton.jit
+def key_words(batch: Batch, index: tl.tensor, TILE_KEYS: tl.constexpr) -> tl.tensor:
+    """The address of a sequence's `key_bits`."""
+    return batch.key_bits + index.to(tl.int64) * ((batch.k_size + TILE_KEYS - 1) // TILE_KEYS * 4)

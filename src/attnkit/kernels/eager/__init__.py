@@ -1,0 +1,1 @@
+"""Attention in torch operations, for the CPU and any other device."""

@@ -1,0 +1,105 @@
+"""Attention for one span of a batch, a block of scores at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...problem import Problem
+from .softmax import Running, finite
+from .spans import Span
+
+BLOCK_SCORES = 1 << 22
+"""Scores, or mask elements, that are held at once."""
+
+
+def attend(span: Span, problem: Problem, sinks: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """(rows, output, LSE) for each block of rows that sees a key, as [batch, head, row, item]."""
+    batch, heads, q_len, _ = span.q.shape
+    fused = fusable(problem) and not span.shares_keys
+    if fused and span.plain:
+        size = q_len
+    elif fused:
+        planes = max([1, *(x.shape[0] * x.shape[1] for x in (span.bias, span.mask) if x is not None)])
+        size = min(max(BLOCK_SCORES // (planes * span.k.shape[2]), 32), 256)
+    else:
+        size = min(max(math.isqrt(BLOCK_SCORES // (batch * heads)), 16), q_len)
+    for first in range(0, q_len, size):
+        rows = slice(first, min(first + size, q_len))
+        keys = span.reach(rows)
+        if not keys:
+            continue
+        if fused:
+            out, lse = _fused(span, problem, rows, slice(keys.start, keys.stop))
+            if sinks is None:
+                yield rows, out, lse
+                continue
+            state = Running.finished(out, lse)
+        else:
+            step = max(BLOCK_SCORES // (batch * heads * size), 16)
+            blocks = (_explicit(span, problem, rows, slice(at, min(at + step, keys.stop))) for at in keys[::step])
+            state = functools.reduce(Running.join, blocks)
+        yield rows, *(state if sinks is None else state.with_sinks(sinks[:, None, None])).finish()
+
+
+def fusable(problem: Problem) -> bool:
+    """The fused CPU kernel has no softcap and one head dim, and it masks before it scales."""
+    same_dim = problem.q.shape[3] == problem.v.shape[3]
+    return problem.q.device.type == "cpu" and same_dim and not problem.softcap and problem.scale > 1e-30
+
+
+def flash(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Torch's fused CPU kernel. It needs at least one key, and it takes rows to be contiguous without checking."""
+    q, k, v = (x if x.stride(3) == 1 and x.stride(2) >= x.shape[3] else _compact(x) for x in (q, k, v))
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+
+
+def _compact(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _fused(span: Span, problem: Problem, rows: slice, keys: slice) -> tuple[Tensor, Tensor]:
+    q, k, v = span.q[:, :, rows], span.k[:, :, keys], span.v[:, :, keys]
+    if span.plain:
+        out, lse = flash(q, k, v, span.triangular, problem.scale)
+        return out, lse[..., None]
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    bias = q.new_zeros((), dtype=dtype) if span.bias is None else span.block(span.bias, rows, keys).to(dtype)
+    bias = torch.where(span.visible(rows, keys), bias, -math.inf).contiguous()
+    out, lse = flash(q, k, v, False, problem.scale, bias)
+    # The kernel gives a keyless row an LSE of 0.
+    keyless = bias.amax(3, keepdim=True) == -math.inf
+    return out.masked_fill_(keyless, 0), lse[..., None].masked_fill(keyless, -math.inf)
+
+
+def _explicit(span: Span, problem: Problem, rows: slice, keys: slice) -> Running:
+    dtype = torch.promote_types(span.q.dtype, torch.float32)
+    q, k, v = span.q[:, :, rows].to(dtype), span.k[:, :, keys].to(dtype), span.v[:, :, keys].to(dtype)
+    if span.shares_keys:
+        # A weight of 0 does not stop a NaN in V, so move it to K: then only rows that see the key get it.
+        spoiled = ~v.isfinite().all(3, keepdim=True)
+        k, v = k.masked_fill(spoiled, math.nan), v.masked_fill(spoiled, 0)
+    batch, heads, count, _ = q.shape
+    grouped = (batch, k.shape[1], problem.group * count, -1)
+    s = _product(q.reshape(grouped), k.mT).view(batch, heads, count, -1).mul_(problem.scale)
+    if problem.softcap:
+        s.div_(problem.softcap).tanh_().mul_(problem.softcap)
+    if span.bias is not None:
+        s += span.block(span.bias, rows, keys)
+    top = s.masked_fill_(~span.visible(rows, keys), -math.inf).amax(3, keepdim=True)
+    e = s.sub_(finite(top)).exp_()
+    return Running(_product(e.view(grouped), v).view(batch, heads, count, -1), top, e.sum(3, keepdim=True))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in true float32, even where the program has let torch's matmul use TF32 or bf16."""
+    backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+    if (a.is_cuda or a.is_cpu) and backend.matmul.fp32_precision in ("tf32", "bf16"):
+        return (a.double() @ b.double()).to(a.dtype)
+    return a @ b

@@ -1,0 +1,167 @@
+"""Cuts a batch into spans: stretches of queries and keys that one rule of visibility covers.
+
+On the CPU the lengths are at hand, so a span is one sequence, cut to size. Reading them from another
+device would make the host wait, so there the whole batch is one span and the lengths become masks.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...problem import Problem, Tensors
+
+
+@dataclass
+class Span:
+    """Tensors are [batch, head, token, item]. Row i sees keys [i + low, i + high)."""
+
+    place: tuple[slice, slice]
+    """Its (batch, token) part of the output."""
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    mask: Tensor | None
+    low: int
+    high: int
+
+    shares_keys = False
+    """Whether it holds keys that some rows must be shielded from, even if they are NaN."""
+
+    @property
+    def triangular(self) -> bool:
+        """Whether row i sees keys up to i."""
+        return self.high == 1
+
+    @property
+    def plain(self) -> bool:
+        """Whether nothing but a top-left causal mask, at most, hides keys."""
+        banded = self.low > 1 - self.q.shape[2] or not (self.triangular or self.high >= self.k.shape[2])
+        return self.bias is None and self.mask is None and not banded
+
+    def reach(self, rows: slice) -> range:
+        """The keys that these rows might see."""
+        return range(max(rows.start + self.low, 0), min(rows.stop - 1 + self.high, self.k.shape[2]))
+
+    def block(self, x: Tensor, rows: slice, keys: slice) -> Tensor:
+        """Part of the bias or mask."""
+        return _cut(x, slice(None), rows, keys)
+
+    def visible(self, rows: slice, keys: slice) -> Tensor:
+        key = torch.arange(keys.start, keys.stop, device=self.q.device)
+        lo, hi = self._bounds(rows)
+        seen = (key >= lo) & (key < hi)
+        return seen if self.mask is None else seen & self.block(self.mask, rows, keys)
+
+    def _bounds(self, rows: slice) -> tuple[Tensor, Tensor]:
+        row = torch.arange(rows.start, rows.stop, device=self.q.device).view(1, 1, -1, 1)
+        return row + self.low, row + self.high
+
+
+@dataclass
+class MaskedSpan(Span):
+    """A whole batch. Each row has its own keys [lo, hi), as [batch, 1, token, 1]."""
+
+    lo: Tensor
+    hi: Tensor
+    k_start: Tensor | None
+    """Packed: where each row's sequence starts in k, from which the bias and mask count keys."""
+
+    shares_keys = True
+
+    def block(self, x: Tensor, rows: slice, keys: slice) -> Tensor:
+        if self.k_start is None:
+            return super().block(x, rows, keys)
+        within = torch.arange(keys.start, keys.stop, device=x.device) - self.k_start[:, :, rows]
+        return _cut(x, slice(None), rows, slice(None)).take_along_dim(within.clamp(0, x.shape[3] - 1), 3)
+
+    def _bounds(self, rows: slice) -> tuple[Tensor, Tensor]:
+        return self.lo[:, :, rows], self.hi[:, :, rows]
+
+
+def on_host(problem: Problem) -> bool:
+    return problem.q.device.type == "cpu"
+
+
+def spans(problem: Problem, tensors: Tensors) -> Iterator[Span]:
+    names = ("q", "k", "v", "bias", "mask")
+    views: list[Any] = [problem.view(tensors, x).transpose(1, 2) if x in tensors else None for x in names]
+    q_size, k_size = problem.q.shape[1], problem.k.shape[1]
+    everything = (slice(None), slice(0, q_size))
+    if problem.uniform:
+        yield Span(everything, *views, *problem.band(q_size, k_size))  # type: ignore[call-arg]
+    elif on_host(problem):
+        yield from _sequences(problem, tensors, *views)
+    else:
+        yield MaskedSpan(everything, *views, -q_size, k_size, *_row_bounds(problem, tensors))  # type: ignore[call-arg]
+
+
+def _cut(x: Tensor, batch: slice, rows: slice, keys: slice) -> Tensor:
+    """Slice the axes that do not broadcast."""
+    return x[
+        tuple(
+            part if size > 1 else slice(None)
+            for part, size in zip((batch, slice(None), rows, keys), x.shape, strict=True)
+        )
+    ]
+
+
+def _sequences(
+    problem: Problem, tensors: Tensors, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor | None
+) -> Iterator[Span]:
+    def extents(offsets: str, lens: str, size: int) -> list[tuple[int, int]]:
+        if problem.packed:
+            return list(itertools.pairwise(tensors[offsets].tolist()))
+        return [(0, n) for n in tensors[lens].tolist()] if lens in tensors else [(0, size)] * problem.sequences
+
+    offsets = problem.view(tensors, "q_offset").tolist() if "q_offset" in tensors else [None] * problem.sequences
+    queries, keys = extents("cu_seqlens_q", "q_lens", q.shape[2]), extents("cu_seqlens_k", "kv_lens", k.shape[2])
+    for index, ((q_start, q_stop), (k_start, k_stop), offset) in enumerate(zip(queries, keys, offsets, strict=True)):
+        batch = slice(None) if problem.packed else slice(index, index + 1)
+        rows, first, end = slice(q_start, q_stop), 0, k_stop - k_start
+        low, high = problem.band(q_stop - q_start, end, offset)
+        holes = False
+        if mask is not None and problem.pads_keys:
+            seen = _cut(mask, batch, slice(1), slice(end))[0, 0, 0].expand(end).nonzero()[:, 0]
+            first, end = (int(seen[0]), int(seen[-1]) + 1) if len(seen) else (0, 0)
+            holes = len(seen) < end - first
+        if q_start == q_stop or first == end:
+            continue
+        own_k, own_v = (x[batch, :, k_start + first : k_start + end] for x in (k, v))
+        own_bias, own_mask = (None if x is None else _cut(x, batch, rows, slice(first, end)) for x in (bias, mask))
+        if own_mask is not None and problem.pads_keys:
+            own_mask = own_mask[:, :1, :1]
+            if holes:
+                # The fused kernel adds its mask, which would not stop a NaN.
+                own_k, own_v = (x.masked_fill(~own_mask.mT, 0) for x in (own_k, own_v))
+            else:
+                own_mask = None
+        yield Span((batch, rows), q[batch, :, rows], own_k, own_v, own_bias, own_mask, low - first, high - first)
+
+
+def _row_bounds(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:
+    (size, q_size), device = problem.q.shape[:2], problem.q.device
+    query = torch.arange(q_size, device=device)[None]
+    if problem.packed:
+        cu_q, cu_k = tensors["cu_seqlens_q"].long().contiguous(), tensors["cu_seqlens_k"].long()
+        # Tokens past the last offset fall to the last sequence, as rows past its length.
+        owner = (torch.searchsorted(cu_q, query, right=True) - 1).clamp(0, problem.sequences - 1)
+        query, k_start, q_len, kv_len = query - cu_q[owner], cu_k[owner], cu_q.diff()[owner], cu_k.diff()[owner]
+    else:
+        owner = torch.arange(size, device=device)[:, None]
+        k_start = torch.zeros_like(owner)
+        q_len = tensors["q_lens"][owner] if "q_lens" in tensors else k_start + q_size
+        kv_len = tensors["kv_lens"][owner] if "kv_lens" in tensors else k_start + problem.k.shape[1]
+    if "q_offset" in tensors:
+        position = query + problem.view(tensors, "q_offset")[owner]
+    else:
+        position = query + (kv_len - q_len if problem.q_offset is None else problem.q_offset)
+    lo = k_start + (position - problem.left).clamp(min=0)
+    hi = k_start + torch.minimum(position + problem.right + 1, kv_len).masked_fill(query >= q_len, 0)
+    return lo[:, None, :, None], hi[:, None, :, None], k_start[:, None, :, None] if problem.packed else None

@@ -1,0 +1,39 @@
+"""What the warps share."""
+
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    batch: Any
+    scoring: Any
+    lse: Any
+
+
+class Maps(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+
+
+class Rings(NamedTuple):
+    queue: Any
+    """Its parts are the `Work` records and the consumers' overflow flags."""
+    q: Any
+    """A ring for each consumer."""
+    k: Any
+    v: Any
+    out: Any
+    """Not a ring: each consumer's buffer for the way out."""
+    unscrubbed: Any
+    """The barrier on which the loader waits for a V tile that it must clean."""
+
+
+class Team(NamedTuple):
+    """What one consumer warpgroup works with."""
+
+    call: Any
+    out_maps: Any
+    rings: Any
+    group: Any
+    """Which consumer it is, from 0."""

@@ -1,0 +1,65 @@
+"""Tile sizes for the Hopper kernel. They depend on head dims and options, never on lengths."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ...problem import Problem
+
+SHARED_BYTES = 224 * 1024
+"""For tiles. The other 3 KiB hold the barriers and the work queue."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Gluon's shapes are powers of two, so a head dim is one or two parts: 96 is 64 and 32."""
+
+    qk_parts: tuple[int, ...]
+    v_parts: tuple[int, ...]
+    warpgroups: int
+    """Consumers, with 64 query rows each."""
+    keys: int
+    stages: int = 2
+    q_stages: int = 1
+    hold_q: bool = True
+    """Q's first part stays in registers, which spares shared memory a read on every step."""
+    halve_out: bool = False
+    """The output's first part leaves in two halves, through a buffer half the size."""
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def out_parts(self) -> tuple[int, ...]:
+        return (self.v_parts[0] // (1 + self.halve_out), *self.v_parts[1:])
+
+    @property
+    def registers(self) -> int:
+        """For each consumer thread, after the other warpgroup has given up its own."""
+        return {2: 240, 3: 160, 4: 112}[self.warpgroups]
+
+    @property
+    def shared_bytes(self) -> int:
+        dim, v_dim = sum(self.qk_parts), sum(self.v_parts)
+        return 2 * (self.rows * (self.q_stages * dim + sum(self.out_parts)) + self.stages * self.keys * (dim + v_dim))
+
+
+def _parts(dim: int) -> tuple[int, ...]:
+    """TMA fills what lies past the true dim with zeros."""
+    return next(parts for parts in ((32,), (64,), (64, 32), (128,), (128, 64), (256,)) if sum(parts) >= dim)
+
+
+def configure(problem: Problem) -> Config:
+    qk_parts, v_parts = _parts(problem.q.shape[3]), _parts(problem.v.shape[3])
+    dim, v_dim = sum(qk_parts), sum(v_parts)
+    pairwise = "bias" in problem.specs or ("mask" in problem.specs and not problem.pads_keys)
+    config = Config(
+        qk_parts=(128, 128) if dim == 256 else qk_parts,
+        v_parts=v_parts,
+        warpgroups=3 if max(dim, v_dim) <= 64 and not pairwise else 2,
+        keys=64 if pairwise or v_dim > 128 or dim > 192 else 128,
+    )
+    config = replace(config, hold_q=config.warpgroups == 2 and not (pairwise and v_dim > 128))
+    choices = (replace(config, q_stages=2), config, replace(config, halve_out=True))
+    return next(choice for choice in choices if choice.shared_bytes <= SHARED_BYTES)

@@ -1,0 +1,71 @@
+"""Writes a warpgroup's finished rows, and tells the scheduler whether they can be trusted."""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from ..addressing import row_of
+from ..softmax import finish, normalized
+from .arguments import Call, Rings
+from .maps import as_box, corner
+from .pipeline import instruction, release, slot, tma_store
+from .tiles import halves, per_row
+from .work import read
+
+TOTAL_LIMIT = gl.constexpr(2.0**100)
+"""Past this, a total's reciprocal comes too near underflow."""
+
+
+@gluon.jit
+def store_part(
+    x: gl.tensor, map: tma.tensor_descriptor, buffer: gl.shared_memory_descriptor, at: gl.tuple, COLUMN: gl.constexpr
+) -> None:
+    tma.store_wait(0)
+    buffer.store(x.to(buffer.dtype))
+    fence_async_shared()
+    tma_store(map, [at[0], at[1], at[2], at[3], COLUMN], as_box(buffer, map))
+
+
+@gluon.jit
+def epilogue(
+    reference: gl.tensor,
+    lane_totals: gl.tensor,
+    sums: gl.tuple,
+    call: Call,
+    maps: gl.tuple,
+    rings: Rings,
+    tile: gl.tensor,
+    group: gl.tensor,
+) -> None:
+    work = read(rings.queue, tile)
+    row = work.row + 64 * group
+    rows = row + gl.arange(0, 64, reference.type.layout)
+    keyless = (rows >= work.seq.q_len) | (reference == float("-inf"))
+    total = gl.convert_layout(gl.sum(lane_totals, 1), reference.type.layout, assert_trivial=True)
+    total = gl.where(rows < work.seq.q_len, total, 0.0)
+    factor, lse = finish(
+        gl.where(keyless, float("-inf"), reference * call.scoring.unit), total, call.scoring.sinks, work.head
+    )
+    if call.lse is not None:
+        gl.store(row_of(call.lse, work.batch, work.seq.q_start + rows, work.head), lse, rows < work.seq.rows)
+
+    # The safety net. A sum is finite only if all its terms are, and a row's largest weight is about 1 or more.
+    sound = (total < TOTAL_LIMIT) & (keyless | (total > 0.5))
+    for i in gl.static_range(len(sums)):
+        sound &= gl.abs(gl.convert_layout(gl.sum(sums[i], 1), rows.type.layout, assert_trivial=True)) < float("inf")
+    rings.queue.parts[1].index(slot(rings.queue, tile) * len(rings.q) + group).store(gl.where(sound, 0, 1).to(gl.int8))
+
+    at = corner(call.batch.q_size, work.batch, work.head, work.seq.q_start, work.seq.rows, row)
+    # A second attempt's stores must land after the first's.
+    instruction("cp.async.bulk.wait_group 0;")
+    for i in gl.static_range(len(sums)):
+        out = normalized(sums[i], per_row(factor, sums[i]))
+        if out.shape[1] > rings.out[i].shape[2]:
+            left, right = halves(out)
+            store_part(left, maps[i], rings.out[i].index(group), at, 0)
+            store_part(right, maps[i], rings.out[i].index(group), at, left.shape[1])
+        else:
+            store_part(out, maps[i], rings.out[i].index(group), at, i * sums[0].shape[1])
+    release(rings.queue, tile)

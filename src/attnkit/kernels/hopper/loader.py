@@ -1,0 +1,95 @@
+"""The warp that copies Q, K and V tiles into shared memory, as far ahead as the rings allow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from ..batch import Batch, key_words, lane_keys
+from .arguments import Maps, Rings
+from .maps import as_box, corner
+from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
+from .work import Work, first_key, more_work, read
+
+
+@gluon.jit
+def copy(maps: gl.tuple, ring: Ring, n: gl.tensor, at: gl.tuple, landed: gl.shared_memory_descriptor) -> None:
+    """Start filling n's slot once it is free. `landed` is the barrier that counts the bytes."""
+    SECOND: gl.constexpr = maps[len(maps) - 1].block_type.nbytes * (len(maps) - 1)
+    wait_free(ring, n)
+    mbarrier.expect(landed, maps[0].block_type.nbytes + SECOND)
+    for i in gl.static_range(len(maps)):
+        box = as_box(ring.parts[i].index(slot(ring, n)), maps[i])
+        tma_load(maps[i], [at[0], at[1], at[2], at[3], i * maps[0].block_shape[4]], landed, box)
+
+
+@gluon.jit
+def fill(maps: gl.tuple, ring: Ring, n: gl.tensor, at: gl.tuple) -> None:
+    copy(maps, ring, n, at, ring.full.index(slot(ring, n)))
+
+
+@gluon.jit
+def scrub(ring: Ring, n: gl.tensor, words: gl.tensor, KEYS: gl.constexpr) -> None:
+    """Zero the rows of V that the key-padding mask hides: a weight of 0 does not stop a NaN."""
+    for lane in range(4):
+        word = gl.load(words + lane)
+        for bit in range(KEYS // 4):
+            if (word >> bit) & 1 == 0:
+                for i in gl.static_range(len(ring.parts)):
+                    zero_row(ring.parts[i], slot(ring, n), lane_keys(lane, bit))
+    fence_async_shared()
+
+
+@gluon.jit
+def zero_row(part: gl.shared_memory_descriptor, slot: gl.tensor, row: gl.tensor) -> None:
+    """A tile is stored as columns one swizzle wide, and the swizzle keeps each row's bytes within the row."""
+    KEYS: gl.constexpr = part.shape[1]
+    WIDTH: gl.constexpr = part.layout.swizzle_byte_width // 2
+    COLUMNS: gl.constexpr = part.shape[2] // WIDTH
+    lines = reinterpret(
+        part, part.dtype, [part.shape[0] * COLUMNS * KEYS, WIDTH], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    zeros = gl.zeros([WIDTH], part.dtype, gl.BlockedLayout([WIDTH // 32], [32], [1], [0]))
+    for column in gl.static_range(COLUMNS):
+        lines.index((slot * COLUMNS + column) * KEYS + row).store(zeros)
+
+
+@gluon.jit
+def keys_at(batch: Batch, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.constexpr) -> Any:
+    return corner(batch.k_size, work.batch, kv_head, work.seq.k_start, work.seq.end, first_key(work, step, KEYS))
+
+
+@gluon.jit
+def loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.constexpr) -> None:
+    KEYS: gl.constexpr = config.keys
+    unscrubbed = rings.unscrubbed.index(0)
+    # V runs one item behind K. The first P·V belongs to no tile: it reads whatever is there, and is thrown away.
+    mbarrier.arrive(rings.v.full.index(0))
+    tile, n, scrubs = 0, 0, 0
+    while more_work(rings.queue, tile):
+        work = read(rings.queue, tile)
+        kv_head = work.head // group
+        fill(maps.k, rings.k, n, keys_at(batch, work, kv_head, 0, KEYS))
+        for w in gl.static_range(len(rings.q)):
+            rows = corner(batch.q_size, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
+            fill(maps.q, rings.q[w], tile, rows)
+        for step in range(work.steps):
+            n += 1
+            # A consumer needs the next K with this V, and K's slot comes free first.
+            if step + 1 < work.steps:
+                fill(maps.k, rings.k, n, keys_at(batch, work, kv_head, step + 1, KEYS))
+            at = keys_at(batch, work, kv_head, step, KEYS)
+            if batch.key_bits is not None and (work.careful & work.seq.holes) != 0 and work.anchor < work.seq.end:
+                copy(maps.v, rings.v, n, at, unscrubbed)
+                mbarrier.wait(unscrubbed, scrubs & 1)
+                words = key_words(batch, work.batch, KEYS) + (first_key(work, step, KEYS) - work.seq.first) // KEYS * 4
+                scrub(rings.v, n, words, KEYS)
+                mbarrier.arrive(rings.v.full.index(slot(rings.v, n)))
+                scrubs += 1
+            else:
+                fill(maps.v, rings.v, n, at)
+        release(rings.queue, tile)
+        tile += 1

@@ -1,0 +1,129 @@
+"""Arithmetic on one warpgroup's 64 rows, in the tensor cores' register layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from .pipeline import Ring, slot
+
+
+@gluon.constexpr_function
+def accumulator(width: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.constexpr_function
+def operand(width: int) -> Any:
+    """The left operand of a product `width` wide."""
+    return gl.DotOperandLayout(0, accumulator(width), 2)
+
+
+@gluon.jit
+def zeros(WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64, WIDTH], gl.float32, accumulator(WIDTH))
+
+
+@gluon.jit
+def start_scores(q: gl.tuple, k: Ring, n: gl.tensor) -> Any:
+    s = zeros(k.parts[0].shape[1])
+    for i in gl.static_range(len(q)):
+        s = warpgroup_mma(q[i], k.parts[i].index(slot(k, n)).permute((1, 0)), s, use_acc=i > 0, is_async=True)
+    return s
+
+
+@gluon.jit
+def pack(e: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, a pair in every other word. A 16-bit tensor would be repacked on every lap of a loop,
+    and a float32 one rounded only after the next product has started, which costs 64 registers."""
+    TEXT: gl.constexpr = "cvt.rn.f16x2.f32 $0, $3, $2;" if DTYPE == gl.float16 else "cvt.rn.bf16x2.f32 $0, $3, $2;"
+    return gl.inline_asm_elementwise(TEXT + " mov.b32 $1, 0;", "=r,=r,r,r", [e], gl.int32, False, 2)
+
+
+@gluon.jit
+def unpack(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, True, 2)
+
+
+@gluon.jit
+def start_sums(weights: gl.tensor, v: Ring, n: gl.tensor, sums: gl.tuple, stale: gl.tensor) -> Any:
+    """sums + weights·V, for each part of V."""
+    p = unpack(weights, v.parts[0].dtype)
+    started = ()
+    for i in gl.static_range(len(sums)):
+        left = gl.convert_layout(p, operand(sums[i].shape[1]), assert_trivial=True)
+        started += (warpgroup_mma(left, v.parts[i].index(slot(v, n)), sums[i], use_acc=~stale, is_async=True),)
+    return started
+
+
+@gluon.jit
+def wait_sums(started: gl.tuple) -> Any:
+    if len(started) == 1:
+        return (warpgroup_mma_wait(0, deps=started),)
+    else:
+        return warpgroup_mma_wait(0, deps=started)
+
+
+@gluon.jit
+def by_lane(x: gl.tensor) -> gl.tensor:
+    """[row, 8 columns, lane, column of a pair]: four lanes share a row."""
+    return x.reshape([64, x.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
+def lane_sums(x: gl.tensor) -> gl.tensor:
+    """Row sums left split over the four lanes, so that the loop needs no shuffle."""
+    return gl.sum(gl.sum(by_lane(x), 3), 1)
+
+
+@gluon.jit
+def per_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A value for each row, laid out to broadcast over `like`. No data moves."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def scale_rows(parts: gl.tuple, factor: gl.tensor) -> Any:
+    return [part * per_row(factor, part)[:, None] for part in parts]
+
+
+@gluon.jit
+def bits_below(column: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """A bit for each of the lane's scores that lie left of `column`."""
+    ahead = gl.maximum(column - 2 * lane, 0)
+    count = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
+    return gl.where(count >= 32, -1, (1 << count) - 1)
+
+
+@gluon.jit
+def hide(s: gl.tensor, lo: gl.tensor, hi: gl.tensor, words: gl.tensor, holes: gl.tensor) -> gl.tensor:
+    """-inf outside columns [lo, hi) and under the key-padding mask.
+
+    Each lane first makes one word of its row's visible scores: testing a bit is cheaper than two comparisons.
+    """
+    lanes = by_lane(s)
+    PAIRS: gl.constexpr = gl.SliceLayout(3, lanes.type.layout)
+    WORDS: gl.constexpr = gl.SliceLayout(1, PAIRS)
+    lane = gl.arange(0, 4, gl.SliceLayout(0, WORDS))[None, :]
+    lo = gl.convert_layout(lo, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
+    hi = gl.convert_layout(hi, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
+    word = bits_below(hi, lane) & ~bits_below(lo, lane)
+    if words is not None:
+        word &= gl.load(words + lane, holes, -1)
+    BITS: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, lanes.type.layout))
+    eighth = gl.arange(0, lanes.shape[1], gl.SliceLayout(1, BITS))
+    bit = 1 << (eighth[:, None] * 2 + gl.arange(0, 2, gl.SliceLayout(0, BITS))[None, :])
+    seen = gl.expand_dims(gl.expand_dims(word, 1), 3) & gl.expand_dims(gl.expand_dims(bit, 0), 2)
+    hidden = gl.where(seen != 0, lanes, float("-inf")).reshape(s.shape)
+    return gl.convert_layout(hidden, s.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The left and right columns. No data moves."""
+    HALF: gl.constexpr = x.shape[1] // 2
+    left, right = x.reshape([64, 2, HALF]).permute((0, 2, 1)).split()
+    return gl.convert_layout(left, accumulator(HALF), True), gl.convert_layout(right, accumulator(HALF), True)

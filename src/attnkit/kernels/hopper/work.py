@@ -1,0 +1,87 @@
+"""A tile of query rows and the key tiles that it walks, as the scheduler hands it to the other warps."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..batch import Sequence, visible_keys
+from .pipeline import Ring, slot, wait_full
+
+
+class Work(NamedTuple):
+    steps: Any
+    """Key tiles to walk. 0 tells the warps to stop."""
+    edges: Any
+    """The first `edges` steps mask their scores and keep the maximum. All rows see all of the rest."""
+    start: Any
+    """Step j takes tile (start + j) % steps, which puts the right edge first and the left edge next."""
+    anchor: Any
+    """The first key of tile 0."""
+    batch: Any
+    head: Any
+    row: Any
+    careful: Any
+    """1 on a second attempt, where every step is an edge."""
+    number: Any
+    """The tile's place in the schedule."""
+    seq: Any
+
+
+OWN_FIELDS = gl.constexpr(len(Work._fields) - 1)
+WORDS = gl.constexpr(OWN_FIELDS.value + len(Sequence._fields))
+QUEUE_SLOTS = gl.constexpr(4)
+
+
+@gluon.jit
+def walk(seq: Sequence, row: gl.tensor, careful: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """(steps, edges, start, anchor). Rows that see nothing still take one step, to write their zeros."""
+    KEYS: gl.constexpr = config.keys
+    lo_first, hi_first = visible_keys(seq, row)
+    lo_last, hi_last = visible_keys(seq, gl.minimum(row + config.rows, seq.q_len) - 1)
+    idle = (row >= seq.q_len) | (hi_last <= lo_first)
+    anchor = gl.where(seq.holes != 0, lo_first - (lo_first - seq.first) % KEYS, lo_first)
+    steps = gl.where(idle, 1, (hi_last - anchor + KEYS - 1) // KEYS)
+    # The tile of key hi_first - 1 is always an edge: all rows see that key, so each gets a finite reference.
+    inner_start, inner_stop = (lo_last - anchor + KEYS - 1) // KEYS, (hi_first - 1 - anchor) // KEYS
+    inner = gl.where(idle | ((careful | seq.holes) != 0), 0, gl.maximum(inner_stop - inner_start, 0))
+    return steps, steps - inner, gl.where(inner > 0, inner_stop, 0), gl.where(idle, seq.end, anchor)
+
+
+@gluon.jit
+def first_key(work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    tile = work.start + step
+    return work.anchor + gl.where(tile < work.steps, tile, tile - work.steps) * KEYS
+
+
+@gluon.jit
+def write_word(queue: Ring, n: gl.tensor, WORD: gl.constexpr, value: gl.tensor) -> None:
+    word = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+    queue.parts[0].index(slot(queue, n) * WORDS + WORD).store(word)
+
+
+@gluon.jit
+def write(queue: Ring, n: gl.tensor, work: Work) -> None:
+    for i in gl.static_range(OWN_FIELDS):
+        write_word(queue, n, i, work[i])
+    for i in gl.static_range(WORDS - OWN_FIELDS):
+        write_word(queue, n, OWN_FIELDS + i, work.seq[i])
+
+
+@gluon.jit
+def read(queue: Ring, n: gl.tensor) -> Work:
+    """Unused fields cost nothing, so read again where one is needed rather than hold it in a register."""
+    ALL: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    first = slot(queue, n) * WORDS
+    words = ()
+    for i in gl.static_range(WORDS):
+        words += (queue.parts[0].index(first + i).load(ALL).item(),)
+    return Work(*words[:OWN_FIELDS], Sequence(*words[OWN_FIELDS:]))
+
+
+@gluon.jit
+def more_work(queue: Ring, n: gl.tensor) -> gl.tensor:
+    wait_full(queue, n)
+    return read(queue, n).steps > 0

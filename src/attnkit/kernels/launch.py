@@ -1,0 +1,190 @@
+"""Compiles a kernel for one problem's arguments, and launches it with little work on the host.
+
+Triton's own launch inspects every argument and encodes every tensor map on every call, which alone
+takes longer than a small SDPA call. It also specialises on integers, so new lengths would compile new
+kernels. Here the arguments are laid out once, and a call fills in the addresses.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import driver
+
+from ..hardware import Hardware
+from ..problem import Tensors
+
+TYPES = {
+    torch.bool: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+@dataclass(slots=True)
+class Pointer:
+    """The address of the call's tensor `name`, plus `offset` elements."""
+
+    name: str
+    dtype: torch.dtype
+    aligned: bool = False
+    offset: int = 0
+
+
+@dataclass(slots=True)
+class Wide:
+    """A 64-bit argument, which the compiler may take to be a multiple of `multiple`. A plain int has 32 bits."""
+
+    value: int
+    multiple: int = 1
+
+
+@dataclass(slots=True)
+class TensorMap:
+    """A TMA descriptor of the call's tensor `name`. `encode` makes it from the tensor's address."""
+
+    name: str
+    type: str
+    shape: list[int]
+    strides: list[int]
+    encode: Callable[[dict[str, Any], int], Any]
+
+
+class Launch:
+    """A jitted function bound to a grid and to arguments, which are nested tuples of the types above,
+    ints, floats and None. A `tl.constexpr` goes only at the top: Triton 3.6 loses its value in a nested tuple."""
+
+    def __init__(self, function: Any, programs: int, arguments: tuple[Any, ...], target: Hardware, **options: int):
+        self.function, self.programs, self.arguments, self.target = function, programs, arguments, target
+        self.options = tuple(options.items())
+        self._leaves: list[Any] = []
+        self._kinds = self._describe(arguments)
+        self._start: Callable[..., None] | None = None
+
+    def _describe(self, x: Any) -> Any:
+        """What the compiled code depends on, in the shape of `x`. Gathers the run-time leaves on the way."""
+        if isinstance(x, tuple):
+            return _rebuild(x, map(self._describe, x))
+        if x is None or isinstance(x, tl.constexpr):
+            return _Kind("constexpr", constant=None if x is None else x.value)
+        self._leaves.append(x)
+        if isinstance(x, Pointer):
+            return _Kind("*" + TYPES[x.dtype], 16 if x.aligned else 1)
+        if isinstance(x, Wide):
+            return _Kind("i64", x.multiple)
+        if isinstance(x, TensorMap):
+            return _Kind(x.type)
+        return _Kind("fp32" if isinstance(x, float) else "i32")
+
+    def compile(self) -> Any:
+        """The compiled kernel. This needs no GPU."""
+        return _compile(self.function, self._kinds, self.target, self.options)
+
+    def fits(self) -> bool:
+        return self.target.vendor == "interpreter" or self.compile().metadata.shared <= self.target.shared_bytes
+
+    def load(self, device: torch.device) -> None:
+        """Put the kernel on the device and lay its arguments out."""
+        if self.target.vendor == "interpreter":
+            return
+        kernel = self.compile()
+        maps = iter(getattr(kernel.metadata, "tensordesc_meta", None) or ())
+        types: list[str] = []
+        values: list[Any] = []
+        self._pointers, self._maps = [], []
+        for leaf in self._leaves:
+            if isinstance(leaf, TensorMap):
+                # The allocator hands out the same addresses again and again, so encoded maps are kept.
+                encode = functools.lru_cache(256)(functools.partial(leaf.encode, next(maps)))
+                self._maps.append((len(values), leaf.name, encode))
+                types += ["nvTmaDesc"] + ["i32"] * len(leaf.shape) + ["i64"] * len(leaf.strides)
+                values += [None, *leaf.shape, *leaf.strides]
+                continue
+            if isinstance(leaf, Pointer):
+                self._pointers.append((len(values), leaf.name, leaf.offset * leaf.dtype.itemsize))
+            # Addresses go as plain integers, which spares the launcher a query to the driver for each.
+            types.append({Pointer: "u64", Wide: "i64", float: "fp32", int: "i32"}[type(leaf)])
+            values.append(leaf.value if isinstance(leaf, Wide) else leaf)
+        with torch.cuda.device(device):
+            start, handle = _load(kernel, tuple(types), device.index)
+        self._values, self._device = values, device.index
+        self._header = (handle, kernel.packed_metadata, None, None, None)
+        self._stream = driver.active.get_current_stream
+        self._start = start
+
+    def __call__(self, tensors: Tensors) -> None:
+        if self._start is None:
+            self.function[(self.programs,)](*_interpreted(self.arguments, tensors))
+            return
+        values = self._values.copy()
+        for at, name, offset in self._pointers:
+            values[at] = tensors[name].data_ptr() + offset
+        for at, name, encode in self._maps:
+            values[at] = encode(tensors[name].data_ptr())
+        previous = torch.cuda._exchange_device(self._device)
+        try:
+            self._start(self.programs, 1, 1, self._stream(self._device), *self._header, *values)
+        finally:
+            if previous != self._device:
+                torch.cuda._maybe_exchange_device(previous)
+
+
+@dataclass(frozen=True, slots=True)
+class _Kind:
+    type: str
+    multiple: int = 1
+    constant: Any = None
+
+
+def _rebuild(like: Any, items: Iterator[Any]) -> Any:
+    return like._make(items) if hasattr(like, "_make") else tuple(items)
+
+
+@functools.cache
+def _compile(function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]) -> Any:
+    constants, hints = {}, {}
+
+    def signature(kind: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(kind, tuple):
+            return _rebuild(kind, (signature(item, (*path, i)) for i, item in enumerate(kind)))
+        if kind.type == "constexpr":
+            constants[path] = kind.constant
+        elif kind.multiple > 1:
+            hints[path] = [["tt.divisibility", kind.multiple]]
+        return kind.type
+
+    types = dict(zip(function.arg_names, signature(kinds, ()), strict=True))
+    source = getattr(function, "source_type", ASTSource)(function, types, constants, hints)
+    settings = {"enable_fp_fusion": True, "sanitize_overflow": False, **dict(options)}
+    return triton.compile(source, GPUTarget(target.vendor, target.arch, target.warp), settings)
+
+
+@functools.cache
+def _load(kernel: Any, types: tuple[str, ...], device: int) -> tuple[Callable[..., None], int]:
+    """Triton's launcher for these flat argument types, and the kernel's handle on the device."""
+    flat = SimpleNamespace(signature=dict(enumerate(types)), constants={})
+    metadata = SimpleNamespace(**{**kernel.metadata._asdict(), "tensordesc_meta": None})
+    start = driver.active.launcher_cls(flat, metadata)
+    return start, driver.active.utils.load_binary(kernel.name, kernel.kernel, metadata.shared, device)[1]
+
+
+def _interpreted(x: Any, tensors: Tensors) -> Any:
+    if isinstance(x, tuple):
+        return _rebuild(x, (_interpreted(item, tensors) for item in x))
+    if isinstance(x, Pointer):
+        tensor = tensors[x.name].detach()
+        return tensor[x.offset :] if x.offset else tensor.view(torch.uint8) if x.dtype == torch.bool else tensor
+    return x.value if isinstance(x, (Wide, tl.constexpr)) else x

@@ -1,0 +1,93 @@
+"""Tile sizes and key splits for the portable kernel, as pure functions of the problem and the card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+
+from ...hardware import Hardware
+from ...problem import Problem
+
+FEW_ROWS = 16
+SHORT_ROWS = 512
+WIDEST = 256
+"""Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
+MIN_SPLIT_KEYS = 256
+WORKSPACE_BYTES = 48 << 20
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int
+    """A row is one query of one head. The heads of a group sit side by side, so they share each K/V load."""
+    keys: int
+    stages: int
+    warps: int
+    group: int
+    dim: int
+    v_dim: int
+    width: int
+    """The padded head dim, or a slice of it."""
+    v_width: int
+    precision: str = "ieee"
+
+
+def _padded(dim: int) -> int:
+    return max(16, triton.next_power_of_2(dim))
+
+
+def configs(problem: Problem, target: Hardware) -> Iterator[Config]:
+    """The best tile first, then ever smaller ones for cards with less shared memory."""
+    dim, v_dim, item = problem.q.shape[3], problem.v.shape[3], problem.q.dtype.itemsize
+    width, v_width = _padded(dim) if dim <= WIDEST else 64, min(_padded(v_dim), WIDEST)
+    widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
+    if rows <= FEW_ROWS:
+        tile = (16, 64, 3, 4)
+    elif problem.q.dtype == torch.float32:
+        tile = (64 if widest <= 64 else 32, 32, 2, 4)
+    elif rows <= SHORT_ROWS or widest > 128 or dim > WIDEST:
+        tile = (64, 64 if widest <= 128 else 32, 2, 4)
+    else:
+        tile = (128, 64, 3, 4 if widest <= 64 else 8)
+    config = Config(*tile, problem.group, dim, v_dim, width, v_width)
+    if target.vendor == "hip":
+        config = replace(config, stages=2)
+    for smaller in (
+        {},
+        {"stages": 2},
+        {"keys": 32},
+        {"rows": 64},
+        {"stages": 1},
+        {"rows": 32},
+        {"keys": 16},
+        {"rows": 16},
+    ):
+        previous, config = (
+            config,
+            replace(config, **{name: min(getattr(config, name), n) for name, n in smaller.items()}),
+        )
+        estimate = item * (config.rows * width + config.stages * config.keys * (width + v_width))
+        if (config != previous or not smaller) and estimate <= target.shared_bytes:
+            yield config
+
+
+def programs(problem: Problem, config: Config) -> tuple[int, int]:
+    """Row tiles for each KV head and dense sequence, and programs for each split."""
+    size, q_size = problem.q.shape[:2]
+    tiles = triton.cdiv(q_size * config.group, config.rows)
+    return tiles, size * tiles * problem.k.shape[2] * triton.cdiv(config.v_dim, config.v_width)
+
+
+def splits(problem: Problem, config: Config, target: Hardware) -> int:
+    """Into how many parts each tile's keys go, so that few queries still fill the card."""
+    q_len, kv_len = problem.mean_lengths
+    keys = min(kv_len, problem.left + problem.right + config.rows)
+    if problem.packed:
+        keys = min(keys * max(1, config.rows / (q_len * config.group)), problem.k.shape[1])
+    size, q_size, heads, _ = problem.q.shape
+    part_bytes = 4 * size * q_size * heads * (config.v_dim + 2)
+    wanted = 2 * target.processors // programs(problem, config)[1]
+    return max(1, min(wanted, int(keys) // MIN_SPLIT_KEYS, WORKSPACE_BYTES // part_bytes))

@@ -1,0 +1,62 @@
+"""Binds the portable kernel to a problem."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton.language as tl
+
+from ...hardware import Hardware
+from ...problem import Problem, Spec
+from ..addressing import view
+from ..launch import Launch
+from ..program import Program
+from ..scores import scoring
+from .attention import Grid, Tensors, portable_attention
+from .config import FEW_ROWS, Config, configs, programs, splits
+from .merge import Part, merging
+from .survey import survey
+
+
+def program(problem: Problem, target: Hardware) -> Program:
+    """With the largest tile that fits the card. Only the compiler knows what a tile really takes."""
+    for config in configs(problem, target):
+        candidate = _bind(problem, config, target)
+        if all(launch.fits() for launch in candidate.launches):
+            return candidate
+    raise RuntimeError(f"no tile fits {target.shared_bytes} bytes of shared memory: use backend='torch'")
+
+
+def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
+    batch, launches, scratch = survey(problem, target)
+    count = splits(problem, config, target)
+    out, lse = problem.specs["out"], problem.specs.get("lse")
+
+    # One split writes `out` itself, so its parts are never touched and any address serves.
+    name = "parts" if count > 1 else "out"
+    shape = (count * out.shape[0], *out.shape[1:3])
+    rows, dim = math.prod(shape) if count > 1 else 0, out.shape[3]
+    each_row = Spec.new((*shape, 1), torch.float32, out.device)
+    parts = Part(
+        view(name, Spec.new((*shape, dim), torch.float32, out.device), hinted=True),
+        view(name, each_row, offset=rows * dim),
+        view(name, each_row, offset=rows * (dim + 1)),
+    )
+    tensors = Tensors(
+        *(view(x, problem.specs[x], hinted=True) for x in "qkv"),
+        key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
+        out=view("out", out, hinted=True),
+        lse=view("lse", lse),
+        parts=parts,
+    )
+    how = scoring(problem, target)
+    tiles, each_split = programs(problem, config)
+    arguments = (tensors, batch, how, Grid(problem.k.shape[2], count, tiles), tl.constexpr(config))
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    launches.append(Launch(portable_attention, each_split * count, arguments, target, **options))
+    merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, target)
+    if count > 1:
+        return Program(problem, [*launches, merge], {**scratch, name: (rows * (dim + 2), torch.float32)})
+    # A decoder's keys grow until they are split, and that step must not wait for the compiler.
+    return Program(problem, launches, scratch, spares=[merge])

@@ -1,0 +1,108 @@
+"""Joins attention over disjoint sets of keys: the splits of one call, or a caller's (out, lse) pairs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...hardware import Hardware
+from ...problem import Spec
+from ..addressing import Vector, View, items_of, row_of, view
+from ..launch import Launch, Wide
+from ..softmax import finish, normalized, online
+
+
+class Part(NamedTuple):
+    """Each row's output is sums / total, and its LSE is reference + ln(total). No `total` means 1.
+
+    Splits keep the two apart, because an LSE as large as finfo.min would swallow ln(total).
+    """
+
+    sums: Any
+    reference: Any
+    total: Any
+
+
+class Shape(NamedTuple):
+    rows: Any
+    size: Any
+    tokens: Any
+    heads: Any
+    copies: Any
+    """Each part holds this many, one after another along the batch axis."""
+
+
+def merging(
+    parts: tuple[Part, ...],
+    copies: int,
+    block: int,
+    out: Spec,
+    lse: Spec | None,
+    sinks: Vector | None,
+    target: Hardware,
+) -> Launch:
+    """A launch that writes the tensors `out` and `lse`, reading `block` copies at a time."""
+    size, tokens, heads, dim = out.shape
+    width = min(triton.next_power_of_2(dim), 128)
+    rows = max(1, 2048 // (block * width))
+    shape = Shape(Wide(size * tokens * heads), size, tokens, heads, copies)
+    outputs = view("out", out, hinted=True), view("lse", lse)
+    arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim)))
+    return Launch(merge_kernel, triton.cdiv(size * tokens * heads, rows) * triton.cdiv(dim, width), arguments, target)
+
+
+def merging_pairs(specs: tuple[Spec, ...], target: Hardware) -> Launch:
+    """`specs` are those of the tensors out, lse, out0, lse0, out1, lse1 and so on."""
+    outs, lses = [spec.as_tokens() for spec in specs[::2]], [spec.as_rows() for spec in specs[1::2]]
+    parts = tuple(
+        Part(view(f"out{i}", out, hinted=True), view(f"lse{i}", lse), None)
+        for i, (out, lse) in enumerate(zip(outs[1:], lses[1:], strict=True))
+    )
+    return merging(parts, 1, 1, outs[0], lses[0], None, target)
+
+
+@triton.jit
+def merge_kernel(
+    parts: tl.tuple,
+    out: View,
+    lse: View,
+    sinks: Vector,
+    shape: Shape,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    row = (tl.program_id(0) // SLICES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % SLICES * WIDTH + tl.arange(0, WIDTH)
+    exists = row < shape.rows
+    head, token, batch = row % shape.heads, row // shape.heads % shape.tokens, row // shape.heads // shape.tokens
+
+    top = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    for i in tl.static_range(PARTS):
+        for first in range(0, shape.copies, BLOCK):
+            copy = first + tl.arange(0, BLOCK)[None, :]
+            at = (copy * shape.size + batch[:, None], token[:, None], head[:, None])
+            real = exists[:, None] & (copy < shape.copies)
+            reference = tl.load(row_of(parts[i].reference, *at), real, float("-inf"))
+            address = items_of(parts[i].sums, row_of(parts[i].sums, *at)[:, :, None], columns[None, None, :])
+            x = tl.load(address, real[:, :, None] & (columns < DIM)[None, None, :], 0.0)
+            e, top, fade = online(reference, top, 1.0)
+            # An empty part is the identity, whatever its output holds.
+            x = tl.where(reference[:, :, None] == float("-inf"), 0.0, x.to(tl.float32))
+            sums = sums * fade[:, None] + tl.sum(e[:, :, None] * x, 1)
+            if parts[i].total is not None:
+                e *= tl.load(row_of(parts[i].total, *at), real, 0.0)
+            total = total * fade + tl.sum(e, 1)
+
+    factor, merged = finish(top, total, sinks, head)
+    address = items_of(out, row_of(out, batch, token, head)[:, None], columns[None, :])
+    tl.store(address, normalized(sums, factor), exists[:, None] & (columns < DIM)[None, :])
+    if lse is not None:
+        tl.store(row_of(lse, batch, token, head), merged, exists)

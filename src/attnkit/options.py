@@ -1,0 +1,32 @@
+"""The options that every entry point shares."""
+
+from typing import TypedDict
+
+from torch import Tensor
+
+
+class Options(TypedDict, total=False):
+    """Keyword options of `attention`, `varlen_attention` and `explain`. None means the default."""
+
+    scale: float | None
+    """Multiplies q·k. The default is `dim ** -0.5`."""
+    causal: bool
+    """A query sees no key at a later position."""
+    q_offset: int | Tensor | None
+    """Position of query 0, for all sequences or for each. The default is `kv_len - q_len`."""
+    window: tuple[int | None, int | None] | None
+    """Inclusive distances to the left and right. None or -1 is unbounded."""
+    softcap: float | None
+    """Scores become `softcap * tanh(score / softcap)`. 0 turns it off."""
+    sinks: Tensor | None
+    """One logit for each query head, which joins the softmax's denominator."""
+    bias: Tensor | None
+    """Added to the scores. Broadcasts to `[B,H,Sq,Sk]`; packed, to `[T,H,max_kv]`."""
+    mask: Tensor | None
+    """True is visible. Broadcasts as `bias` does."""
+    backend: str
+    """`"auto"`, or a name from `attnkit.backends()`."""
+    return_lse: bool
+    """Also return each row's log-sum-exp: float32, `[B,H,Sq]` or packed `[H,T]`."""
+    out: Tensor | None
+    """Where to write the result."""

@@ -1,0 +1,150 @@
+"""One call, described without its data: all that selection and planning may look at."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+"""A call's tensors, by argument name."""
+
+Result = tuple[Tensor, Tensor | None]
+"""The output, and the LSE if it was asked for."""
+
+FAR = 1 << 61
+"""An unbounded distance, which still adds to an offset within int64."""
+
+
+class Spec(NamedTuple):
+    """A tensor without its data. `aligned` says that its address is a multiple of 16 bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    aligned: bool
+
+    @classmethod
+    def of(cls, x: Tensor) -> Spec:
+        return cls(tuple(x.shape), x.stride(), x.dtype, x.device, not x.data_ptr() & 15)
+
+    @classmethod
+    def new(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Spec:
+        """A tensor that `torch.empty` will make."""
+        return cls(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype, device, True)
+
+    def arranged(self, *axes: int | None) -> Spec:
+        """The view with these axes, None being a new one. An axis of size 1 gets stride 0, so it broadcasts."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        strides = tuple(0 if axis is None or self.shape[axis] == 1 else self.strides[axis] for axis in axes)
+        return Spec(shape, strides, self.dtype, self.device, self.aligned)
+
+    def as_tokens(self) -> Spec:
+        """Dense or packed q, k, v or output as [batch, token, head, dim]."""
+        return self.arranged(0 if len(self.shape) == 4 else None, -3, -2, -1)
+
+    def as_rows(self) -> Spec:
+        """A dense or packed LSE as [batch, token, head, 1]."""
+        return self.arranged(0 if len(self.shape) == 3 else None, -1, -2, None)
+
+    @property
+    def vectorized(self) -> bool:
+        """Whether each row of the last axis is contiguous and starts on 16 bytes."""
+        whole = math.gcd(*self.strides[:-1]) * self.dtype.itemsize % 16 == 0
+        return self.aligned and whole and (self.strides[-1] == 1 or self.shape[-1] == 1)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A checked call.
+
+    q, k, v, out, lse, bias and mask are described as [batch, token, head, item], whatever their layout
+    was. A packed call has a batch of one. The item of a bias or mask is a key within its sequence.
+    """
+
+    specs: dict[str, Spec]
+    """Each tensor that came, by argument name, with `out` always and `lse` if it is returned."""
+    out_shape: tuple[int, ...]
+    lse_shape: tuple[int, ...]
+    sequences: int
+    scale: float
+    softcap: float | None
+    left: int
+    """How far before its position a query sees."""
+    right: int
+    """How far past it: 0 when causal."""
+    q_offset: int | None
+    """None for the default, and when a tensor gives the offsets."""
+    backend: str
+
+    @property
+    def q(self) -> Spec:
+        return self.specs["q"]
+
+    @property
+    def k(self) -> Spec:
+        return self.specs["k"]
+
+    @property
+    def v(self) -> Spec:
+        return self.specs["v"]
+
+    @property
+    def packed(self) -> bool:
+        return "cu_seqlens_q" in self.specs
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.q.shape[2] // self.k.shape[2]
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is no score to compute."""
+        return 0 in self.q.shape or 0 in self.k.shape
+
+    @property
+    def pads_keys(self) -> bool:
+        """Whether the mask is a key-padding mask: one that all heads and queries of a sequence share."""
+        return not self.packed and "mask" in self.specs and self.specs["mask"].strides[1:3] == (0, 0)
+
+    @property
+    def uniform(self) -> bool:
+        """Whether the shapes alone say where every sequence's tokens are."""
+        return not (self.packed or self.pads_keys or self.specs.keys() & {"q_lens", "kv_lens", "q_offset"})
+
+    @property
+    def key_capacity(self) -> int:
+        """The most keys that a sequence may have: all that k, the bias and the mask hold."""
+        widths = (self.specs[name].shape[3] for name in ("bias", "mask") if name in self.specs)
+        return min([self.k.shape[1], *(width for width in widths if width != 1)])
+
+    @property
+    def mean_lengths(self) -> tuple[float, float]:
+        """Queries and keys of an average sequence, as far as the shapes tell."""
+        count = max(self.sequences, 1) if self.packed else 1
+        return self.q.shape[1] / count, self.k.shape[1] / count
+
+    def band(self, q_len: int, kv_len: int, offset: int | None = None) -> tuple[int, int]:
+        """(low, high) such that query i sees keys [i + low, i + high), clamped to what matters."""
+        if offset is None:
+            offset = kv_len - q_len if self.q_offset is None else self.q_offset
+        return min(max(offset - self.left, -q_len), kv_len), min(max(offset + self.right + 1, -q_len), kv_len)
+
+    def view(self, tensors: Tensors, name: str) -> Tensor:
+        """That tensor in the shape that `specs` gives it."""
+        spec = self.specs[name]
+        return tensors[name].as_strided(spec.shape, spec.strides)
+
+    def allocate(self, tensors: Tensors) -> Result:
+        """Add the outputs that the caller did not bring to `tensors`, and return them."""
+        q, out, lse = tensors["q"], tensors.get("out"), None
+        if out is None:
+            out = tensors["out"] = q.new_empty(self.out_shape)
+        if "lse" in self.specs:
+            lse = tensors["lse"] = q.new_empty(self.lse_shape, dtype=torch.float32)
+        return out, lse

@@ -1,0 +1,100 @@
+"""Compiles kernels for a card that is not here, and prints what each takes as JSON lines.
+
+A program of its own, because the interpreter's flag breaks compilation: python compile_kernels.py KERNEL CARD
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+
+from attnkit.checks import describe
+from attnkit.hardware import Hardware
+from attnkit.problem import Spec
+
+CARDS = {
+    "sm80": Hardware("cuda", 80, 108, 163 << 10),
+    "sm89": Hardware("cuda", 89, 128, 99 << 10),
+    "sm90": Hardware("cuda", 90, 132, 227 << 10),
+    "sm100": Hardware("cuda", 100, 148, 227 << 10),
+    "sm120": Hardware("cuda", 120, 170, 99 << 10),
+    "gfx942": Hardware("hip", "gfx942", 304, 64 << 10, 64),
+}
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def spec(*shape, dtype=BF16):
+    return Spec.new(shape, dtype, torch.device("cpu"))
+
+
+def problem(dim, v_dim=None, dtype=BF16, q_len=2048, packed=False, **options):
+    batch = () if packed else (2,)
+    if packed:
+        options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], spec(33, dtype=torch.int32))
+    shapes = {"q": (q_len, 8, dim), "k": (2048, 2, dim), "v": (2048, 2, v_dim or dim)}
+    return describe({name: spec(*batch, *shape, dtype=dtype) for name, shape in shapes.items()} | options)
+
+
+KEY_MASK = {"mask": spec(2, 1, 1, 2048, dtype=torch.bool), "kv_lens": spec(2, dtype=torch.int64)}
+EVERYTHING = {
+    "bias": spec(1, 8, 2048, 2048),
+    "mask": spec(2048, 2048, dtype=torch.bool),
+    "softcap": 30.0,
+    "sinks": spec(8),
+    "return_lse": True,
+}
+PROBLEMS = {
+    "portable": {
+        "prefill": problem(128, causal=True),
+        "decode with a key mask": problem(96, dtype=FP16, q_len=1, **KEY_MASK),
+        "packed": problem(64, packed=True),
+        "everything": problem(128, **EVERYTHING),
+        "256": problem(256),
+        "256 float32": problem(256, dtype=FP32),
+        "512": problem(512),
+        "576/512 float32": problem(576, 512, FP32),
+    },
+    "hopper": {
+        "64": problem(64),
+        "96": problem(96),
+        "128": problem(128),
+        "128 float16": problem(128, dtype=FP16),
+        "192/128 packed": problem(192, 128, packed=True),
+        "256": problem(256),
+        "key mask": problem(96, **KEY_MASK),
+        "everything": problem(128, **EVERYTHING),
+    },
+}
+
+
+def ptxas_report(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/kernel.ptx", "w") as file:
+            file.write(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", file.name, "-o", f"{folder}/kernel.o"]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {"serialized": "serialized" in log, "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1])}
+
+
+def main(family, card):
+    if family == "hopper":
+        from attnkit.kernels.hopper.kernel import program
+    else:
+        from attnkit.kernels.portable.kernel import program
+        from attnkit.kernels.portable.merge import merging_pairs
+
+        merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 3, CARDS[card]).compile()
+    for name, each in PROBLEMS[family].items():
+        built = program(each, CARDS[card])
+        kernels = [launch.compile() for launch in built.launches + built.spares]
+        shared = max(kernel.metadata.shared for kernel in kernels)
+        report = ptxas_report(kernels[-1]) if family == "hopper" else {}
+        print(json.dumps({"name": name, "spare_shared": CARDS[card].shared_bytes - shared, **report}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

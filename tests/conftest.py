@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("harness")
+from harness import Runner  # noqa: E402
+
+RUNNERS = {"torch-cpu": ("torch", "cpu")}
+if GPU:
+    RUNNERS |= {name: (name, "cuda") for name in ("hopper", "triton", "torch")}
+else:
+    RUNNERS |= {"triton-interpreter": ("triton", "cpu"), "torch-device-path": ("torch", "cpu")}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=RUNNERS)
+def run(request, monkeypatch):
+    """Each back end on each device that it has here."""
+    if request.param == "torch-device-path":
+        monkeypatch.setattr("attnkit.kernels.eager.spans.on_host", lambda problem: False)
+    return Runner(*RUNNERS[request.param], name=request.param)
+
+
+@pytest.fixture(params=["hopper", "triton", "torch", "auto"])
+def gpu(request):
+    if not GPU:
+        pytest.skip("needs a GPU")
+    return Runner(request.param, "cuda", name=request.param)
+
+
+@pytest.fixture(params=["hopper", "triton"])
+def kernel(request):
+    if not GPU:
+        pytest.skip("needs a GPU")
+    return Runner(request.param, "cuda", name=request.param)

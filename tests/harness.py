@@ -1,0 +1,93 @@
+"""Makes inputs, runs a call on one back end, and holds it against the oracle row by row."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from oracle import reference
+
+import attnkit
+
+
+@dataclass
+class Runner:
+    backend: str
+    device: str
+    name: str
+
+    def randn(self, *shape, dtype=torch.float16):
+        return torch.randn(shape, dtype=torch.float64).to(dtype).to(self.device)
+
+    def ints(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def offsets(self, lengths, dtype=torch.int32):
+        return self.ints([0, *itertools.accumulate(lengths)], dtype)
+
+    def dense(self, q_len, kv_len, batch=1, heads=1, kv_heads=None, dim=64, v_dim=None, dtype=torch.float16):
+        shapes = (q_len, heads, dim), (kv_len, kv_heads or heads, dim), (kv_len, kv_heads or heads, v_dim or dim)
+        return [self.randn(batch, *shape, dtype=dtype) for shape in shapes]
+
+    def packed(self, q_lens, kv_lens=None, tail=0, **shape):
+        """q, k, v, and the offsets as keyword arguments."""
+        kv_lens = q_lens if kv_lens is None else kv_lens
+        q, k, v = (x[0] for x in self.dense(sum(q_lens) + tail, sum(kv_lens) + tail, **shape))
+        return q, k, v, {"cu_seqlens_q": self.offsets(q_lens), "cu_seqlens_k": self.offsets(kv_lens)}
+
+    def ramp(self, q_len, kv_len, **shape):
+        """q = 0 and v[j] = j + 1: the output is the mean of the visible values, and the LSE is ln(their count)."""
+        q, k, v = self.dense(q_len, kv_len, **shape)
+        return q.zero_(), k, v.copy_(torch.arange(1, kv_len + 1)[:, None, None])
+
+    def __call__(self, q, k, v, **options):
+        """(out, lse). Skips the test if the back end says that it cannot run the call."""
+        options = {"backend": self.backend, "return_lse": True, **options}
+        explanation = attnkit.explain(q, k, v, **options)
+        if explanation.backend is None:
+            pytest.skip(explanation.rejected[self.backend])
+        return (attnkit.varlen_attention if "cu_seqlens_q" in options else attnkit.attention)(q, k, v, **options)
+
+    def check(self, q, k, v, **options):
+        inputs = [x for x in (q, k, v, *options.values()) if torch.is_tensor(x)]
+        before = [x.clone() for x in inputs]
+        # NaN in the output shows any row that is never written.
+        out, lse = self(q, k, v, out=q.new_full((*q.shape[:-1], v.shape[-1]), math.nan), **options)
+        assert all(map(same, inputs, before)), "an input changed"
+        assert_right(out, lse, q, k, v, **options)
+        return out, lse
+
+
+def same(a, b):
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def assert_right(out, lse, q, k, v, **options):
+    """Each row may err by a few roundings of its own size, or by twice what plain torch loses in q's dtype."""
+    want, want_lse = reference(q, k, v, **options)
+    assert (out.shape, out.dtype) == (want.shape, q.dtype)
+    assert (lse.shape, lse.dtype, lse.is_contiguous()) == (want_lse.shape, torch.float32, True)
+    if out.numel() == 0:
+        return
+    plain, _ = reference(q, k, v, dtype=q.dtype, **options)
+    size = want.abs().amax(-1)
+    roundings = 3 if q.dtype.itemsize == 2 else 24
+    plain_error = (plain - want).abs().nan_to_num(0, 0, 0).amax(-1)
+    # With few columns a row's size can cancel to almost nothing, so the typical row sets a floor.
+    floor = size.mean() * (v.shape[-1] < 16) * (want_lse.mT > -math.inf)
+    allowed = roundings * torch.finfo(q.dtype).eps * torch.maximum(size, floor) + 2 * plain_error
+    error = (out - want).abs().amax(-1)
+    wrong = ~(error <= allowed + (size > 0) * torch.finfo(q.dtype).tiny * 2**-9)
+    assert not wrong.any(), f"{int(wrong.sum())} rows, first {wrong.nonzero()[0].tolist()}: {error[wrong][0]:.3g}"
+    tolerance = 1e-3 if options.get("softcap") and q.dtype.itemsize == 2 else 2e-4
+    torch.testing.assert_close(lse.double(), want_lse, rtol=1e-5, atol=tolerance)
+
+
+def assert_rows(result, values, counts=None):
+    """For a ramp: each row's value, and how many keys it saw."""
+    out, lse = result
+    want = torch.tensor(values, dtype=torch.float64)[:, None, None].expand(out.shape)
+    torch.testing.assert_close(out.cpu().double(), want, rtol=torch.finfo(out.dtype).eps * 2, atol=0)
+    if counts is not None:
+        torch.testing.assert_close(lse.cpu(), torch.tensor(counts).float().log().expand(lse.shape), rtol=0, atol=1e-4)
