@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..hardware import hardware, usable
+from ..kernels.hopper.config import unreachable
 from ..problem import Problem
 from .base import Backend, Run, too_long
 
@@ -32,11 +33,8 @@ class Hopper(Backend):
             return reason
         for name in ("q", "k", "v", "out"):
             spec = problem.specs[name]
-            if not problem.empty and (not spec.vectorized or spec.shape[3] % 8):
-                return (
-                    f"copies with TMA, which needs each head of {name} to be contiguous, to start on 16 bytes and to "
-                    f"have a dim that is a multiple of 8; its dim is {spec.shape[3]} and its strides are {spec.strides}"
-                )
+            if not problem.empty and (need := unreachable(spec)):
+                return f"copies with TMA, which needs {need}; {name} has dim {spec.shape[3]} and strides {spec.strides}"
         return None
 
     def defers(self, problem: Problem) -> str | None:

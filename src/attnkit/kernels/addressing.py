@@ -1,4 +1,4 @@
-"""Strided tensors as kernel arguments. Every offset is computed in 64 bits."""
+"""Strided tensors as kernel arguments. Offsets that can be large are computed in 64 bits."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..problem import Problem, Spec
-from .launch import Pointer, Wide
+from .launch import Pointer, Integer
 
 
 class View(NamedTuple):
@@ -32,25 +32,33 @@ def view(name: str, spec: Spec | None, *, hinted: bool = False, offset: int = 0)
     if spec is None:
         return None
     aligned = hinted and spec.vectorized
-    batch, token, head = (Wide(stride, 16 // spec.dtype.itemsize if aligned else 1) for stride in spec.strides[:3])
-    item = () if spec.strides[3] == 1 else (Wide(spec.strides[3]),)
+    batch, token, head = (Integer(stride, 16 // spec.dtype.itemsize if aligned else 1) for stride in spec.strides[:3])
+    if hinted and spec.strides[1] < 1 << 22:
+        token.type = "i32"  # Offsets within a tile then fit 32 bits, which halves their registers.
+    item = () if spec.strides[3] == 1 else (Integer(spec.strides[3]),)
     return View(Pointer(name, spec.dtype, aligned, offset), batch, token, head, item)
 
 
 def vector(problem: Problem, name: str) -> Vector | None:
     spec = problem.specs.get(name)
-    return None if spec is None else Vector(Pointer(name, spec.dtype), Wide(spec.strides[0]))
+    return None if spec is None else Vector(Pointer(name, spec.dtype), Integer(spec.strides[0]))
 
 
 @triton.jit
 def row_of(x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     """The address of item 0."""
-    return x.data + (batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head + token.to(tl.int64) * x.token)
+    return x.data + (tl.cast(batch, tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head + tl.cast(token, tl.int64) * x.token)
 
 
 @triton.jit
 def items_of(x: View, row: tl.tensor, item: tl.tensor) -> tl.tensor:
     return row + (item if len(x.item) == 0 else item.to(tl.int64) * x.item[0])
+
+
+@triton.jit
+def tile_of(x: View, batch: tl.tensor, first: tl.tensor, head: tl.tensor, tokens: tl.tensor, items: tl.tensor) -> tl.tensor:
+    """The addresses of `tokens`, up to 256, counted from token `first`."""
+    return row_of(x, batch, first, head) + items_of(x, tokens[:, None] * x.token, items[None, :])
 
 
 @triton.jit

@@ -45,11 +45,12 @@ class Pointer:
 
 
 @dataclass(slots=True)
-class Wide:
-    """A 64-bit argument, which the compiler may take to be a multiple of `multiple`. A plain int has 32 bits."""
+class Integer:
+    """An argument that the compiler may take to be a multiple of `multiple`. A plain int has 32 bits and no hint."""
 
     value: int
     multiple: int = 1
+    type: str = "i64"
 
 
 @dataclass(slots=True)
@@ -83,8 +84,8 @@ class Launch:
         self._leaves.append(x)
         if isinstance(x, Pointer):
             return _Kind("*" + TYPES[x.dtype], 16 if x.aligned else 1)
-        if isinstance(x, Wide):
-            return _Kind("i64", x.multiple)
+        if isinstance(x, Integer):
+            return _Kind(x.type, x.multiple)
         if isinstance(x, TensorMap):
             return _Kind(x.type)
         return _Kind("fp32" if isinstance(x, float) else "i32")
@@ -116,8 +117,8 @@ class Launch:
             if isinstance(leaf, Pointer):
                 self._pointers.append((len(values), leaf.name, leaf.offset * leaf.dtype.itemsize))
             # Addresses go as plain integers, which spares the launcher a query to the driver for each.
-            types.append({Pointer: "u64", Wide: "i64", float: "fp32", int: "i32"}[type(leaf)])
-            values.append(leaf.value if isinstance(leaf, Wide) else leaf)
+            types.append(leaf.type if isinstance(leaf, Integer) else {Pointer: "u64", float: "fp32", int: "i32"}[type(leaf)])
+            values.append(leaf.value if isinstance(leaf, Integer) else leaf)
         with torch.cuda.device(device):
             start, handle = _load(kernel, tuple(types), device.index)
         self._values, self._device = values, device.index
@@ -187,4 +188,4 @@ def _interpreted(x: Any, tensors: Tensors) -> Any:
     if isinstance(x, Pointer):
         tensor = tensors[x.name].detach()
         return tensor[x.offset :] if x.offset else tensor.view(torch.uint8) if x.dtype == torch.bool else tensor
-    return x.value if isinstance(x, (Wide, tl.constexpr)) else x
+    return x.value if isinstance(x, (Integer, tl.constexpr)) else x

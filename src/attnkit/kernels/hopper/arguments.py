@@ -27,13 +27,15 @@ class Rings(NamedTuple):
     """Not a ring: each consumer's buffer for the way out."""
     unscrubbed: Any
     """The barrier on which the loader waits for a V tile that it must clean."""
+    hungry: Any
+    """The barrier on which the loader tells the scheduler that it nears the end of a tile."""
 
 
 class Team(NamedTuple):
     """What one consumer warpgroup works with."""
 
     call: Any
-    out_maps: Any
+    out: Any
     rings: Any
     group: Any
     """Which consumer it is, from 0."""

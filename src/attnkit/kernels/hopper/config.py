@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
-from ...problem import Problem
+from ...problem import Problem, Spec
 
 SHARED_BYTES = 224 * 1024
 """For tiles. The other 3 KiB hold the barriers and the work queue."""
@@ -23,6 +24,8 @@ class Config:
     q_stages: int = 1
     hold_q: bool = True
     """Q's first part stays in registers, which spares shared memory a read on every step."""
+    overlap: bool = True
+    lead: int = 4
     halve_out: bool = False
     """The output's first part leaves in two halves, through a buffer half the size."""
 
@@ -43,6 +46,21 @@ class Config:
     def shared_bytes(self) -> int:
         dim, v_dim = sum(self.qk_parts), sum(self.v_parts)
         return 2 * (self.rows * (self.q_stages * dim + sum(self.out_parts)) + self.stages * self.keys * (dim + v_dim))
+
+
+def plane_stride(spec: Spec) -> int:
+    """The stride of the TMA axis that batch and head share."""
+    return math.gcd(spec.strides[0], spec.strides[2]) or 8
+
+
+def unreachable(spec: Spec) -> str | None:
+    """What TMA would need of this tensor that it lacks."""
+    if not spec.vectorized or spec.shape[3] % 8:
+        return "each head to be contiguous, to start on 16 bytes and to have a dim that is a multiple of 8"
+    last_plane = (spec.shape[0] - 1) * spec.strides[0] + (spec.shape[2] - 1) * spec.strides[2]
+    if last_plane // plane_stride(spec) >= 1 << 30 or spec.strides[1] >= 1 << 34:
+        return "smaller strides"
+    return None
 
 
 def _parts(dim: int) -> tuple[int, ...]:

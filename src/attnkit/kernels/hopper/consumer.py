@@ -18,10 +18,10 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 
 from ..batch import key_words, visible_keys
 from ..scores import pairwise, rescaled, score
-from ..softmax import LOG2E, online
+from ..softmax import LOG2E, finite, weight
 from .arguments import Call, Rings, Team
 from .epilogue import epilogue
-from .pipeline import Ring, pass_turn, release, slot, take_turn, wait_full
+from .pipeline import Ring, keep_branch, pass_turn, release, slot, take_turn, wait_full
 from .tiles import accumulator, hide, lane_sums, operand, pack, scale_rows, start_scores, start_sums, wait_sums, zeros
 from .work import Work, first_key, more_work, read
 
@@ -43,7 +43,7 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def start_products(state: State, q: gl.tuple, rings: Rings, group: gl.tensor) -> tuple[gl.tensor, gl.tuple]:
+def start_products(state: State, q: gl.tuple, rings: Rings, group: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, gl.tuple]:
     """Return this step's scores, with the last step's sums still running."""
     wait_full(rings.k, state.n)
     wait_full(rings.v, state.n)
@@ -51,17 +51,23 @@ def start_products(state: State, q: gl.tuple, rings: Rings, group: gl.tensor) ->
     s = start_scores(q, rings.k, state.n)
     sums = start_sums(state.weights, rings.v, state.n, state.sums, state.stale)
     pass_turn(group, len(rings.q))
-    s = warpgroup_mma_wait(len(sums), deps=[s])
-    release(rings.k, state.n)
+    if config.overlap:
+        s = warpgroup_mma_wait(len(sums), deps=[s])
+        release(rings.k, state.n)
+    else:
+        done = warpgroup_mma_wait(0, deps=(s,) + sums)
+        s, sums = done[0], done[1:]
+        release(rings.k, state.n)
     return s, sums
 
 
 @gluon.jit
-def end_products(sums: gl.tuple, v: Ring, n: gl.tensor) -> gl.tuple:
-    # Already true, but it ends the basic block: otherwise ptxas lifts the next wait above the exponentials.
-    wait_full(v, n)
-    sums = wait_sums(sums)
-    release(v, n)
+def end_products(sums: gl.tuple, v: Ring, n: gl.tensor, config: gl.constexpr) -> gl.tuple:
+    if config.overlap:
+        # Already true, but it ends the basic block: otherwise ptxas lifts the next wait above the exponentials.
+        wait_full(v, n)
+        sums = wait_sums(sums)
+        release(v, n)
     return sums
 
 
@@ -77,26 +83,36 @@ def visible(s: gl.tensor, call: Call, work: Work, rows: gl.tensor, key: gl.tenso
 
 
 @gluon.jit
-def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.tensor) -> State:
+def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
     how = team.call.scoring
     KEYS: gl.constexpr = state.weights.shape[1]
     work = read(team.rings.queue, tile)
-    key = first_key(work, step, KEYS)
-    rows = work.row + 64 * team.group + gl.arange(0, 64, state.reference.type.layout)
+    key, row = first_key(work, step, KEYS), work.row + 64 * team.group
+    rows = row + gl.arange(0, 64, state.reference.type.layout)
     keys = key + gl.arange(0, KEYS, gl.SliceLayout(0, accumulator(KEYS)))[None, :]
     real = (rows[:, None] < work.seq.q_len) & (keys < work.seq.end)
     bias = pairwise(how.bias, work.batch, work.seq.q_start + rows[:, None], work.head, keys, real)
     mask = pairwise(how.mask, work.batch, work.seq.q_start + rows[:, None], work.head, keys, real)
 
-    s, sums = start_products(state, q, team.rings, team.group)
-    s = visible(score(s, how, bias, mask), team.call, work, rows, key)
-    e, reference, fade = online(s, gl.where(step == 0, float("-inf"), state.reference), how.unit)
+    s, sums = start_products(state, q, team.rings, team.group, config)
+    s = score(s, how, bias, mask)
+    if (visible_keys(work.seq, row + 63)[0] > key) | (visible_keys(work.seq, row)[1] < key + KEYS) | (work.seq.holes != 0):
+        s = visible(s, team.call, work, rows, key)
+    last = gl.where(step == 0, float("-inf"), state.reference)
+    reference = gl.maximum(last, gl.max(s, 1))
+    base = finite(reference)
+    fade = weight(last, base, how.unit)
+    if how.bias is not None or work.careful != 0:
+        # One multiply-add rounds reference * unit first, which only extreme scores notice.
+        keep_branch()
+        s, base = s - base[:, None], gl.zeros_like(base)
+    e = quick_weights(s, base, how.unit)
     total = lane_sums(e)
-    sums = end_products(sums, team.rings.v, state.n)
+    sums = end_products(sums, team.rings.v, state.n, config)
     weights = pack(e, team.rings.v.parts[0].dtype)
     if step == 0:
         if tile > 0:
-            epilogue(state.reference, state.total, sums, team.call, team.out_maps, team.rings, tile - 1, team.group)
+            epilogue(state.reference, state.total, sums, team.call, team.out, team.rings, tile - 1, team.group)
     else:
         total += scale_rows((state.total,), fade)[0]
         sums = scale_rows(sums, fade)
@@ -104,22 +120,26 @@ def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.t
 
 
 @gluon.jit
-def inner_step(state: State, q: gl.tuple, team: Team) -> State:
+def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.tensor:
+    return gl.exp2(s * (unit * LOG2E) - (reference * (unit * LOG2E))[:, None])
+
+
+@gluon.jit
+def inner_step(state: State, q: gl.tuple, team: Team, config: gl.constexpr) -> State:
     how = team.call.scoring
-    gain = how.unit * LOG2E
-    s, sums = start_products(state, q, team.rings, team.group)
-    e = gl.exp2(rescaled(s, how) * gain - (state.reference * gain)[:, None])
+    s, sums = start_products(state, q, team.rings, team.group, config)
+    e = quick_weights(rescaled(s, how), state.reference, how.unit)
     added = lane_sums(e)
     reference, total = state.reference, state.total + added
     NARROW: gl.constexpr = team.rings.v.parts[0].dtype == gl.float16
     if NARROW:
         # Positive floats order as their bits do, and integers reduce across a warp in one instruction.
         largest = gl.max(gl.max(added.to(gl.int32, bitcast=True), 1), 0).to(gl.float32, bitcast=True)
-    sums = end_products(sums, team.rings.v, state.n)
+    sums = end_products(sums, team.rings.v, state.n, config)
     if NARROW and largest > FP16_LIMIT:
         # The weights are still float32, so nothing is lost by moving the reference only now.
-        reference += gl.log2(gl.maximum(gl.max(e, 1), 1.0)) / gain
-        fade = gl.exp2((state.reference - reference) * gain)
+        reference += gl.log2(gl.maximum(gl.max(e, 1), 1.0)) / (how.unit * LOG2E)
+        fade = weight(state.reference, reference, how.unit)
         e, total = scale_rows((e, total), fade)
         sums = scale_rows(sums, fade)
     return State(pack(e, team.rings.v.parts[0].dtype), reference, total, sums, False, state.n + 1)
@@ -147,10 +167,10 @@ def consumer(team: Team, q_ring: Ring, config: gl.constexpr) -> None:
         if ALL_HELD:
             release(q_ring, tile)
         for step in range(work.steps if PAIRWISE else work.edges):
-            state = edge_step(state, q, team, tile, step)
+            state = edge_step(state, q, team, tile, step, config)
         if not PAIRWISE:
             for _step in range(work.edges, work.steps):
-                state = inner_step(state, q, team)
+                state = inner_step(state, q, team, config)
         if not ALL_HELD:
             release(q_ring, tile)
         tile += 1

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..addressing import row_of
 from ..softmax import finish, normalized
 from .arguments import Call, Rings
-from .maps import as_box, corner
+from .maps import Tiled, as_box, corner
 from .pipeline import instruction, release, slot, tma_store
 from .tiles import halves, per_row
 from .work import read
@@ -34,7 +34,7 @@ def epilogue(
     lane_totals: gl.tensor,
     sums: gl.tuple,
     call: Call,
-    maps: gl.tuple,
+    target: Tiled,
     rings: Rings,
     tile: gl.tensor,
     group: gl.tensor,
@@ -57,15 +57,15 @@ def epilogue(
         sound &= gl.abs(gl.convert_layout(gl.sum(sums[i], 1), rows.type.layout, assert_trivial=True)) < float("inf")
     rings.queue.parts[1].index(slot(rings.queue, tile) * len(rings.q) + group).store(gl.where(sound, 0, 1).to(gl.int8))
 
-    at = corner(call.batch.q_size, work.batch, work.head, work.seq.q_start, work.seq.rows, row)
+    at = corner(target, work.batch, work.head, work.seq.q_start, work.seq.rows, row)
     # A second attempt's stores must land after the first's.
     instruction("cp.async.bulk.wait_group 0;")
     for i in gl.static_range(len(sums)):
         out = normalized(sums[i], per_row(factor, sums[i]))
         if out.shape[1] > rings.out[i].shape[2]:
             left, right = halves(out)
-            store_part(left, maps[i], rings.out[i].index(group), at, 0)
-            store_part(right, maps[i], rings.out[i].index(group), at, left.shape[1])
+            store_part(left, target.maps[i], rings.out[i].index(group), at, 0)
+            store_part(right, target.maps[i], rings.out[i].index(group), at, left.shape[1])
         else:
-            store_part(out, maps[i], rings.out[i].index(group), at, i * sums[0].shape[1])
+            store_part(out, target.maps[i], rings.out[i].index(group), at, i * sums[0].shape[1])
     release(rings.queue, tile)

@@ -19,8 +19,8 @@ from ..scores import scoring
 from .arguments import Call, Maps, Rings, Team
 from .config import configure
 from .consumer import consumer
-from .loader import loader
-from .maps import buffers, tensor_maps
+from .loader import key_loader, query_loader
+from .maps import buffers, tiled
 from .pipeline import Ring, barriers
 from .scheduler import Order, order, scheduler
 from .work import QUEUE_SLOTS, WORDS
@@ -29,20 +29,20 @@ from .work import QUEUE_SLOTS, WORDS
 def program(problem: Problem, target: Hardware) -> Program:
     config = configure(problem)
     batch, launches, scratch = survey(problem, target, (config.rows, config.keys))
-    tile_order = order(problem, config, target.processors)
+    size, q_size, heads, _ = problem.q.shape
+    most_tiles = heads * (size * triton.cdiv(q_size, config.rows) + problem.sequences * problem.packed)
+    tile_order = order(problem, most_tiles, target.processors)
     counters = ("counter",) if problem.uniform and tile_order.claims else ()
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
         batch = batch._replace(counter=Pointer("counter" if counters else "out", torch.int32))
     maps = Maps(
-        tensor_maps("q", problem.q, 64, config.qk_parts),
-        tensor_maps("k", problem.k, config.keys, config.qk_parts),
-        tensor_maps("v", problem.v, config.keys, config.v_parts),
-        tensor_maps("out", problem.specs["out"], 64, config.out_parts),
+        tiled("q", problem.q, 64, config.qk_parts),
+        tiled("k", problem.k, config.keys, config.qk_parts),
+        tiled("v", problem.v, config.keys, config.v_parts),
+        tiled("out", problem.specs["out"], 64, config.out_parts),
     )
     call = Call(batch, scoring(problem, target), view("lse", problem.specs.get("lse")))
-    size, q_size, heads, _ = problem.q.shape
-    most_tiles = heads * (size * triton.cdiv(q_size, config.rows) + problem.sequences * problem.packed)
     launch = Launch(
         hopper_attention,
         min(most_tiles, target.processors),
@@ -64,12 +64,17 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     GROUPS: gl.constexpr = config.warpgroups
     records = gl.allocate_shared_memory(gl.int32, [QUEUE_SLOTS * WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     flags = gl.allocate_shared_memory(gl.int8, [QUEUE_SLOTS * GROUPS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    k = ring(buffers(maps.k, config.stages), config.stages, GROUPS)
+    v = ring(buffers(maps.v, config.stages), config.stages, GROUPS)
+    if not config.overlap:
+        v = Ring(v.parts, v.full, k.free)
     rings = Rings(
-        ring((records, flags), QUEUE_SLOTS, GROUPS + 1),
+        ring((records, flags), QUEUE_SLOTS, GROUPS + 2),
         [ring(buffers(maps.q, config.q_stages), config.q_stages, 1) for _ in (0,) * GROUPS],
-        ring(buffers(maps.k, config.stages), config.stages, GROUPS),
-        ring(buffers(maps.v, config.stages), config.stages, GROUPS),
+        k,
+        v,
         buffers(maps.out, GROUPS),
+        barriers(1, 1),
         barriers(1, 1),
     )
     fence_async_shared()
@@ -78,11 +83,12 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
             [
                 (consumer, (Team(call, maps.out, rings, gl.to_tensor(0)), rings.q[0], config)),
                 (consumer, (Team(call, maps.out, rings, gl.to_tensor(1)), rings.q[1], config)),
-                (loader, (maps, rings, call.batch, order.group, config)),
-                (scheduler, (rings.queue, call.batch, order, config)),
+                (key_loader, (maps, rings, call.batch, order.group, config)),
+                (query_loader, (maps, rings)),
+                (scheduler, (rings.queue, rings.hungry.index(0), call.batch, order, config)),
             ],
-            [4, 1, 1],
-            [240, 24, 24],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
@@ -90,11 +96,12 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
                 (consumer, (Team(call, maps.out, rings, gl.to_tensor(0)), rings.q[0], config)),
                 (consumer, (Team(call, maps.out, rings, gl.to_tensor(1)), rings.q[1], config)),
                 (consumer, (Team(call, maps.out, rings, gl.to_tensor(2)), rings.q[2], config)),
-                (loader, (maps, rings, call.batch, order.group, config)),
-                (scheduler, (rings.queue, call.batch, order, config)),
+                (key_loader, (maps, rings, call.batch, order.group, config)),
+                (query_loader, (maps, rings)),
+                (scheduler, (rings.queue, rings.hungry.index(0), call.batch, order, config)),
             ],
-            [4, 4, 1, 1],
-            [160, 160, 32, 32],
+            [4, 4, 1, 1, 1],
+            [160, 160, 32, 32, 32],
         )
 
 

@@ -1,4 +1,4 @@
-"""The warp that copies Q, K and V tiles into shared memory, as far ahead as the rings allow."""
+"""The warps that copy Q, K and V tiles into shared memory, as far ahead as the rings allow."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..batch import Batch, key_words, lane_keys
 from .arguments import Maps, Rings
-from .maps import as_box, corner
+from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
 from .work import Work, first_key, more_work, read
 
 
 @gluon.jit
-def copy(maps: gl.tuple, ring: Ring, n: gl.tensor, at: gl.tuple, landed: gl.shared_memory_descriptor) -> None:
+def copy(x: Tiled, ring: Ring, n: gl.tensor, at: gl.tuple, landed: gl.shared_memory_descriptor) -> None:
     """Start filling n's slot once it is free. `landed` is the barrier that counts the bytes."""
+    maps = x.maps
     SECOND: gl.constexpr = maps[len(maps) - 1].block_type.nbytes * (len(maps) - 1)
     wait_free(ring, n)
     mbarrier.expect(landed, maps[0].block_type.nbytes + SECOND)
@@ -27,8 +28,8 @@ def copy(maps: gl.tuple, ring: Ring, n: gl.tensor, at: gl.tuple, landed: gl.shar
 
 
 @gluon.jit
-def fill(maps: gl.tuple, ring: Ring, n: gl.tensor, at: gl.tuple) -> None:
-    copy(maps, ring, n, at, ring.full.index(slot(ring, n)))
+def fill(x: Tiled, ring: Ring, n: gl.tensor, at: gl.tuple) -> None:
+    copy(x, ring, n, at, ring.full.index(slot(ring, n)))
 
 
 @gluon.jit
@@ -58,12 +59,12 @@ def zero_row(part: gl.shared_memory_descriptor, slot: gl.tensor, row: gl.tensor)
 
 
 @gluon.jit
-def keys_at(batch: Batch, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.constexpr) -> Any:
-    return corner(batch.k_size, work.batch, kv_head, work.seq.k_start, work.seq.end, first_key(work, step, KEYS))
+def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.constexpr) -> Any:
+    return corner(x, work.batch, kv_head, work.seq.k_start, work.seq.end, first_key(work, step, KEYS))
 
 
 @gluon.jit
-def loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.constexpr) -> None:
+def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.constexpr) -> None:
     KEYS: gl.constexpr = config.keys
     unscrubbed = rings.unscrubbed.index(0)
     # V runs one item behind K. The first P·V belongs to no tile: it reads whatever is there, and is thrown away.
@@ -72,16 +73,14 @@ def loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
         kv_head = work.head // group
-        fill(maps.k, rings.k, n, keys_at(batch, work, kv_head, 0, KEYS))
-        for w in gl.static_range(len(rings.q)):
-            rows = corner(batch.q_size, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
-            fill(maps.q, rings.q[w], tile, rows)
+        fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, 0, KEYS))
         for step in range(work.steps):
             n += 1
+            mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - config.lead, 0))
             # A consumer needs the next K with this V, and K's slot comes free first.
             if step + 1 < work.steps:
-                fill(maps.k, rings.k, n, keys_at(batch, work, kv_head, step + 1, KEYS))
-            at = keys_at(batch, work, kv_head, step, KEYS)
+                fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, step + 1, KEYS))
+            at = keys_at(maps.v, work, kv_head, step, KEYS)
             if batch.key_bits is not None and (work.careful & work.seq.holes) != 0 and work.anchor < work.seq.end:
                 copy(maps.v, rings.v, n, at, unscrubbed)
                 mbarrier.wait(unscrubbed, scrubs & 1)
@@ -91,5 +90,18 @@ def loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.
                 scrubs += 1
             else:
                 fill(maps.v, rings.v, n, at)
+        release(rings.queue, tile)
+        tile += 1
+
+
+@gluon.jit
+def query_loader(maps: Maps, rings: Rings) -> None:
+    """A warp of its own, so that Q waits for no K or V slot: it alone comes from DRAM for every tile."""
+    tile = 0
+    while more_work(rings.queue, tile):
+        work = read(rings.queue, tile)
+        for w in gl.static_range(len(rings.q)):
+            rows = corner(maps.q, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
+            fill(maps.q, rings.q[w], tile, rows)
         release(rings.queue, tile)
         tile += 1

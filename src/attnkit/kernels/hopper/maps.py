@@ -1,9 +1,10 @@
 """TMA descriptors that stop at a sequence's end, wherever in the tensor that is.
 
 A descriptor has fixed bounds, but lengths live on the GPU. So the token axis appears twice, as `end`
-and as `row`, both with the token stride, and the base address lies `size` tokens before the tensor.
-Row `size - length + i` at `end = start + length` is then token `start + i`, and it is out of bounds
-just when i >= length. The hardware reads zeros there and writes nothing.
+and as `row`, and a third axis, whose offset wraps round 2^64, steps back SPAN tokens. Row
+`SPAN - length + i` at `end = start + length` is then token `start + i`, and it is out of bounds just
+when i >= length. The hardware reads zeros there and writes nothing. (Moving the base address back
+instead faults when that address is not mapped.) Batch and head share the one axis that is left.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 import functools
 import inspect
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.backends.nvidia.driver import make_tensordesc_arg
@@ -21,8 +22,20 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...problem import Spec
 from ..launch import TYPES, TensorMap
+from .config import plane_stride
 
+SPAN = gl.constexpr(1 << 30)
+_UNBOUNDED = (1 << 31) - 1
 _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
+
+
+class Tiled(NamedTuple):
+    """A tensor as TMA reaches it."""
+
+    maps: Any
+    """One for each part of the head dim."""
+    batch_step: Any
+    head_step: Any
 
 
 @functools.cache
@@ -31,39 +44,38 @@ def _type(dtype: torch.dtype, rows: int, width: int) -> str:
     return f"tensordesc<{TYPES[dtype]}[1,1,1,{rows},{width}],{layout!r}>"
 
 
-def tensor_maps(name: str, spec: Spec, rows: int, widths: tuple[int, ...]) -> tuple[TensorMap, ...]:
-    """One map for each part of the head dim."""
-    (batch, size, heads, dim), (batch_stride, token_stride, head_stride, _) = spec.shape, spec.strides
-    shape, strides = [batch, heads, size + 1, size, dim], [batch_stride, head_stride, token_stride, token_stride, 1]
+def tiled(name: str, spec: Spec, rows: int, widths: tuple[int, ...]) -> Tiled:
+    (batch, token, head, _), plane = spec.strides, plane_stride(spec)
+    shape = [_UNBOUNDED, _UNBOUNDED, _UNBOUNDED, SPAN.value, spec.shape[3]]
+    strides = [(1 << 64) // SPAN.value - token, plane, token, token, 1]
 
     def encode(metadata: dict[str, Any], address: int) -> Any:
-        base = SimpleNamespace(data_ptr=lambda: address - size * token_stride * spec.dtype.itemsize)
+        base = SimpleNamespace(data_ptr=lambda: address)
         described = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
         return make_tensordesc_arg(described, metadata, *_UNUSED)[0]
 
-    return tuple(TensorMap(name, _type(spec.dtype, rows, width), shape, strides, encode) for width in widths)
+    maps = tuple(TensorMap(name, _type(spec.dtype, rows, width), shape, strides, encode) for width in widths)
+    return Tiled(maps, batch // plane, head // plane)
 
 
 @gluon.jit
-def corner(
-    size: gl.tensor, batch: gl.tensor, head: gl.tensor, start: gl.tensor, length: gl.tensor, i: gl.tensor
-) -> tuple[gl.tensor, ...]:
+def corner(x: Tiled, batch: gl.tensor, head: gl.tensor, start: gl.tensor, length: gl.tensor, i: gl.tensor) -> gl.tuple:
     """The coordinates, all but the column, of token i of the sequence at [start, start + length)."""
-    return batch, head, start + length, size - length + i
+    return SPAN, batch * x.batch_step + head * x.head_step, start + length, SPAN - length + i
 
 
 @gluon.jit
-def buffers(maps: gl.tuple, SLOTS: gl.constexpr) -> Any:
+def buffers(x: Tiled, SLOTS: gl.constexpr) -> gl.tuple:
     """Shared memory for SLOTS boxes of each map."""
-    return [buffer(map, SLOTS) for map in maps]
+    return [buffer(map, SLOTS) for map in x.maps]
 
 
 @gluon.jit
-def buffer(map: tma.tensor_descriptor, SLOTS: gl.constexpr) -> Any:
+def buffer(map: tma.tensor_descriptor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(map.layout.swizzle_byte_width, 16, rank=2)
     return gl.allocate_shared_memory(map.dtype, [SLOTS, map.block_shape[3], map.block_shape[4]], LAYOUT)
 
 
 @gluon.jit
-def as_box(tile: gl.shared_memory_descriptor, map: tma.tensor_descriptor) -> Any:
+def as_box(tile: gl.shared_memory_descriptor, map: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     return tile.reshape(map.block_shape)

@@ -13,7 +13,7 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
-FIRST_TURN_BARRIER = gl.constexpr(8)
+FIRST_TURN_BARRIER = gl.constexpr(12)
 """Triton numbers its own named barriers from 0, one for each partition and two more."""
 
 
@@ -64,6 +64,12 @@ def release(ring: Ring, n: gl.tensor) -> None:
 def instruction(TEXT: gl.constexpr, operand: gl.tensor = 0) -> None:
     """PTX that Gluon has no name for."""
     gl.inline_asm_elementwise(TEXT, "=r,r", [gl.to_tensor(operand)], gl.int32, False, 1)
+
+
+@gluon.jit
+def keep_branch() -> None:
+    """In a rare branch, this stops the compiler from computing both sides and selecting."""
+    instruction("// rare")
 
 
 @gluon.jit

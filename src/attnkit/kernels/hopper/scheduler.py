@@ -4,46 +4,37 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...problem import Problem
 from ..batch import Batch, sequence
-from .config import Config
 from .pipeline import Ring, slot, wait_free
 from .work import QUEUE_SLOTS, Work, read, walk, write, write_word
 
-L2_SHARE = 16 << 20
-"""Bytes of K and V that stay in L2 while Q and the output stream through it."""
-LONG_RUN = 100
-"""Steps for each block past which uneven tiles repay the launch that zeroes a counter."""
+TAIL_ROUNDS = 4
 IN_FLIGHT = gl.constexpr(3)
 """The tile being finished, the one being computed and the one being loaded."""
 
 
 class Order(NamedTuple):
-    """Heads go in sections whose K and V fit L2. Within a section, the last (when causal, longest) rows go first."""
+    """Tiles go head by head, so that the blocks at work share their K and V in L2."""
 
     heads: Any
     group: Any
-    section: Any
+    tail: Any
+    """About this many tiles at the end go by rows instead, last (if causal, longest) first, to even out the finish."""
     claims: Any
-    """1 if blocks claim tiles from `Batch.counter`, 0 if they take every so-manyth."""
+    """1 if blocks claim tiles from `Batch.counter`, 0 if they take them in fixed rounds."""
 
 
-def order(problem: Problem, config: Config, processors: int) -> Order:
-    heads = problem.q.shape[2]
-    q_len, kv_len = (max(int(length), 1) for length in problem.mean_lengths)
-    blocks = triton.cdiv(q_len, config.rows)
-    if problem.uniform and problem.band(q_len, kv_len) == (-q_len, kv_len):
-        return Order(heads, problem.group, 1, 0)
-    in_l2 = L2_SHARE // (2 * kv_len * (problem.k.shape[3] + problem.v.shape[3])) * problem.group
-    # The last section needs enough short tiles to even out its long ones.
-    section = max(in_l2, triton.cdiv(3 * processors, blocks))
-    steps = problem.sequences * heads * blocks * triton.cdiv(kv_len, config.keys) // 2
-    return Order(heads, problem.group, section, int(not problem.uniform or steps > LONG_RUN * processors))
+def order(problem: Problem, tiles: int, processors: int) -> Order:
+    q_size, k_size = problem.q.shape[1], problem.k.shape[1]
+    even = problem.uniform and problem.band(q_size, k_size) == (-q_size, k_size)
+    tail = 0 if even else TAIL_ROUNDS * processors
+    # A survey zeroes the counter in passing. Otherwise that takes a launch, which a short run does not repay.
+    return Order(problem.q.shape[2], problem.group, tail, int(not problem.uniform or 0 < tail < tiles))
 
 
 @gluon.jit
@@ -55,32 +46,33 @@ def tile_count(batch: Batch, order: Order, config: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def place(number: gl.tensor, lanes: gl.tensor, blocks: gl.tensor, section: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The (head, row block) of a tile among `lanes` heads. The one short section comes first."""
-    section = gl.minimum(section, lanes)
-    short = lanes % section
+def place(number: gl.tensor, lanes: gl.tensor, blocks: gl.tensor, tail: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The (head, row block) of a tile among `lanes` heads, whose last `tail` tiles go by rows."""
+    last_lanes = gl.minimum((gl.maximum(tail, 0) + blocks - 1) // blocks, lanes)
     lane = number // blocks
-    first = gl.where(lane < short, 0, lane - (lane - short) % section)
-    width = gl.where(lane < short, short, section)
+    first = gl.minimum(lane, lanes - last_lanes)
+    width = gl.where(lane < lanes - last_lanes, 1, last_lanes)
     within = number - first * blocks
     return first + within % width, blocks - 1 - within // width
 
 
 @gluon.jit
-def describe(number: gl.tensor, careful: gl.tensor, batch: Batch, order: Order, config: gl.constexpr) -> Work:
+def describe(number: gl.tensor, tiles: gl.tensor, careful: gl.tensor, batch: Batch, order: Order, config: gl.constexpr) -> Work:
     """Tile -1 has no rows."""
     rowless = number < 0
     number, careful = gl.maximum(number, 0), careful | rowless
     if batch.tiles is None:
         blocks = (batch.q_size + config.rows - 1) // config.rows
-        lane, block = place(number, batch.size * order.heads, blocks, order.section)
+        lane, block = place(number, batch.size * order.heads, blocks, order.tail)
         index, head = lane // order.heads, lane % order.heads
         seq = sequence(batch, index)
     else:
         entry = batch.tiles + 1 + number // order.heads * 2
         seq = sequence(batch, gl.load(entry))
         blocks = (seq.rows + config.rows - 1) // config.rows
-        head, block = place(number - gl.load(entry + 1) * order.heads, order.heads, blocks, order.section)
+        first = gl.load(entry + 1) * order.heads
+        later = tiles - first - blocks * order.heads
+        head, block = place(number - first, order.heads, blocks, order.tail - later)
         index = number * 0
     row = gl.where(rowless, seq.rows, block * config.rows)
     steps, edges, start, anchor = walk(seq, row, careful, config)
@@ -107,7 +99,7 @@ def overflowed(queue: Ring, n: gl.tensor, config: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scheduler(queue: Ring, batch: Batch, order: Order, config: gl.constexpr) -> None:
+def scheduler(queue: Ring, hungry: gl.shared_memory_descriptor, batch: Batch, order: Order, config: gl.constexpr) -> None:
     """Consumers finish a tile in the first step of the next, so the last is followed by one that has no rows."""
     tiles = tile_count(batch, order, config)
     issued, retired, taken = 0, 0, 0
@@ -120,13 +112,15 @@ def scheduler(queue: Ring, batch: Batch, order: Order, config: gl.constexpr) -> 
             if overflowed(queue, retired, config) & (done.careful == 0):
                 number, careful = done.number, 1
             retired += 1
+        # A tile claimed early would wait here while another block stands idle.
+        mbarrier.wait(hungry, (issued & 1) ^ 1)
         if more & (careful == 0):
             number = next_tile(taken, batch, order)
             taken += 1
             more = number < tiles
         if (number < tiles) | unflushed:
             unflushed = number < tiles
-            write(queue, issued, describe(gl.where(unflushed, number, -1), careful, batch, order, config))
+            write(queue, issued, describe(gl.where(unflushed, number, -1), tiles, careful, batch, order, config))
             mbarrier.arrive(queue.full.index(slot(queue, issued)))
             issued += 1
     write_word(queue, issued, 0, 0)

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..addressing import View, items_of, row_of
+from ..addressing import View, items_of, row_of, tile_of
 from ..batch import Batch, sequence, visible_keys
 from ..scores import Scoring, pairwise, score
 from ..softmax import finish, normalized, online
 from .merge import Part
-
-NOWHERE = tl.constexpr(1 << 30)
 
 
 class Tensors(NamedTuple):
@@ -37,113 +35,131 @@ class Grid(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A program's rows. Keys are counted as k stores them."""
+    """A program's part of the work."""
 
     batch: Any
     kv_head: Any
     split: Any
     columns: Any
     """The part of V's dim that it computes."""
+    first_token: Any
+    last_token: Any
     token: Any
     head: Any
-    k_start: Any
-    lo: Any
-    hi: Any
-    """Each row sees keys [lo, hi). A row that sees none has (NOWHERE, 0)."""
+    exists: Any
 
 
 @triton.jit
 def portable_attention(x: Tensors, batch: Batch, how: Scoring, grid: Grid, config: tl.constexpr) -> None:
-    ROWS: tl.constexpr = config.rows
-    V_WIDTH: tl.constexpr = config.v_width
-    V_PARTS: tl.constexpr = (config.v_dim + V_WIDTH - 1) // V_WIDTH
-    rest = tl.program_id(0)
-    rest, columns = rest // V_PARTS, rest % V_PARTS * V_WIDTH + tl.arange(0, V_WIDTH)
-    rest, kv_head = rest // grid.kv_heads, rest % grid.kv_heads
-    rest, split = rest // grid.splits, rest % grid.splits
-    # Last rows first: when causal they take longest.
-    index, row = rest // grid.tiles, (grid.tiles - 1 - rest % grid.tiles) * ROWS + tl.arange(0, ROWS)
-    exists = row // config.group < batch.q_size
-    token, head = tl.minimum(row // config.group, batch.q_size - 1), kv_head * config.group + row % config.group
-
-    owner = index if batch.owners is None else tl.load(batch.owners + token)
-    seq = sequence(batch, owner)
-    lo, hi = visible_keys(seq, token - seq.q_start)
-    sees = (token - seq.q_start < seq.q_len) & (lo < hi)
-    lo, hi = tl.where(sees, seq.k_start + lo, NOWHERE), tl.where(sees, seq.k_start + hi, 0)
-    tile = Tile(index, kv_head, split, columns, token, head, seq.k_start + token * 0, lo, hi)
-
-    spoiled = attend(x, batch, how, grid, tile, exists, config, False)
+    spoiled = attend(x, batch, how, grid, locate(tl.program_id(0), batch, grid, config), None, config)
     if batch.owners is not None and spoiled:
         # A weight of 0 does not stop a NaN in a neighbour's V, so go again, one sequence at a time.
-        current = tl.min(owner)
-        while current < NOWHERE:
+        tile = locate(tl.program_id(0), batch, grid, config)
+        token = tile.first_token
+        while token <= tile.last_token:
             tl.debug_barrier()
-            attend(x, batch, how, grid, tile, exists & (owner == current), config, True)
-            current = tl.min(tl.where(owner > current, owner, NOWHERE))
+            only = owner_of(batch, tile, token)
+            # The minimum is 0, but the compiler cannot tell, so the first attempt keeps no register for this one.
+            attend(x, batch, how, grid, locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config), only, config)
+            token = sequence(batch, only).q_start + sequence(batch, only).rows
 
 
 @triton.jit
-def load_rows(
-    x: View, tile: Tile, token: tl.tensor, head: tl.tensor, real: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    address = items_of(x, row_of(x, tile.batch, token, head)[:, None], columns[None, :])
-    return tl.load(address, real[:, None] & (columns < DIM)[None, :], 0.0)
+def locate(program: tl.tensor, batch: Batch, grid: Grid, config: tl.constexpr) -> Tile:
+    ROWS: tl.constexpr = config.rows
+    GROUP: tl.constexpr = config.group
+    V_WIDTH: tl.constexpr = config.v_width
+    V_PARTS: tl.constexpr = (config.v_dim + V_WIDTH - 1) // V_WIDTH
+    rest, columns = program // V_PARTS, program % V_PARTS * V_WIDTH + tl.arange(0, V_WIDTH)
+    rest, kv_head = rest // grid.kv_heads, rest % grid.kv_heads
+    rest, split = rest // grid.splits, rest % grid.splits
+    # Last rows first: when causal they take longest.
+    index, first = rest // grid.tiles, (grid.tiles - 1 - rest % grid.tiles) * ROWS
+    row = first + tl.arange(0, ROWS)
+    last_token = tl.minimum((first + ROWS - 1) // GROUP, batch.q_size - 1)
+    token, head = tl.minimum(row // GROUP, last_token), kv_head * GROUP + row % GROUP
+    return Tile(index, kv_head, split, columns, first // GROUP, last_token, token, head, row // GROUP <= last_token)
+
+
+@triton.jit
+def owner_of(batch: Batch, tile: Tile, token: tl.tensor) -> tl.tensor:
+    return tile.batch if batch.owners is None else tl.load(batch.owners + token)
+
+
+@triton.jit
+def stored_keys(batch: Batch, tile: Tile, token: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The keys [lo, hi) of a token, counted as k stores them, so that neither bound falls from token to token."""
+    seq = sequence(batch, owner_of(batch, tile, token))
+    lo, hi = visible_keys(seq, token - seq.q_start)
+    return seq.k_start + tl.minimum(lo, seq.end), seq.k_start + tl.maximum(hi, 0)
+
+
+@triton.jit
+def load_queries(q: View, tile: Tile, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    address = items_of(q, row_of(q, tile.batch, tile.token, tile.head)[:, None], dims[None, :])
+    return tl.load(address, (dims < DIM)[None, :], 0.0)
+
+
+@triton.jit
+def load_keys(x: View, tile: Tile, start: tl.tensor, real: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    address = tile_of(x, tile.batch, start, tile.kv_head, tl.arange(0, real.shape[0]), dims)
+    return tl.load(address, real[:, None] & (dims < DIM)[None, :], 0.0)
 
 
 @triton.jit
 def attend(
-    x: Tensors,
-    batch: Batch,
-    how: Scoring,
-    grid: Grid,
-    tile: Tile,
-    wanted: tl.tensor,
-    config: tl.constexpr,
-    ISOLATED: tl.constexpr,
+    x: Tensors, batch: Batch, how: Scoring, grid: Grid, tile: Tile, only: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """Compute and store the `wanted` rows, and say whether a sum was not finite. ISOLATED reads only their keys."""
+    """Compute and store a tile, or `only` one sequence's rows of it. Say whether a sum was not finite."""
+    ROWS: tl.constexpr = config.rows
     KEYS: tl.constexpr = config.keys
     DIM: tl.constexpr = config.dim
     WIDTH: tl.constexpr = config.width
     V_DIM: tl.constexpr = config.v_dim
     PRECISION: tl.constexpr = config.precision
-    stop = tl.max(tile.hi)
-    first = tl.minimum(tl.min(tile.lo), stop)
-    share = tl.cdiv(tl.cdiv(stop - first, KEYS), grid.splits) * KEYS
-    first += tile.split * share
-    stop = tl.minimum(stop, first + share)
-    all_from, all_to = tl.max(tile.lo), tl.min(tile.hi)
-    if ISOLATED:
-        own_from, own_to = tl.min(tl.where(wanted, tile.lo, NOWHERE)), tl.max(tl.where(wanted, tile.hi, 0))
-
     dims = tl.arange(0, WIDTH)
     if DIM <= WIDTH:
-        q = load_rows(x.q, tile, tile.token, tile.head, wanted, dims, DIM)
-    top = tl.full(tile.lo.shape, float("-inf"), tl.float32)
-    total = tl.zeros(tile.lo.shape, tl.float32)
-    sums = tl.zeros([tile.lo.shape[0], tile.columns.shape[0]], tl.float32)
-    for start in tl.range(first, stop, KEYS, num_stages=1 if ISOLATED else None):
-        key = start + tl.arange(0, KEYS)
-        real = key < stop
-        if ISOLATED:
-            real &= (key >= own_from) & (key < own_to)
-        if x.key_mask is not None:
-            real &= pairwise(x.key_mask, tile.batch, tile.batch * 0, tile.batch * 0, key, real) != 0
-        if DIM <= WIDTH:
-            s = tl.dot(q, load_rows(x.k, tile, key, tile.kv_head, real, dims, DIM).T, input_precision=PRECISION)
-        else:
-            s = tl.zeros([tile.lo.shape[0], KEYS], tl.float32)
-            for d in range(0, DIM, WIDTH):
-                q_slice = load_rows(x.q, tile, tile.token, tile.head, wanted, d + dims, DIM)
-                k_slice = load_rows(x.k, tile, key, tile.kv_head, real, d + dims, DIM)
-                s = tl.dot(q_slice, k_slice.T, s, input_precision=PRECISION)
-        v = load_rows(x.v, tile, key, tile.kv_head, real, tile.columns, V_DIM)
+        q = load_queries(x.q, tile, dims, DIM)
+    first, all_to = stored_keys(batch, tile, tile.first_token)
+    all_from, stop = stored_keys(batch, tile, tile.last_token)
+    lo, hi = stored_keys(batch, tile, tile.token)
+    owner = owner_of(batch, tile, tile.token)
+    seq = sequence(batch, owner)
+    padding = tile.token - seq.q_start >= seq.q_len
+    if batch.owners is None:
+        stop = tl.where(tile.first_token < seq.q_len, stop, first)
+    share = tl.cdiv(tl.cdiv(tl.maximum(stop - first, 0), KEYS), grid.splits) * KEYS
+    first += tile.split * share
+    stop = tl.minimum(stop, first + share)
 
-        seen = (key[None, :] >= tile.lo[:, None]) & (key[None, :] < tile.hi[:, None])
-        within = key[None, :] - tile.k_start[:, None]
-        bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], within, seen)
-        mask = pairwise(how.mask, tile.batch, tile.token[:, None], tile.head[:, None], within, seen)
+    top = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, tile.columns.shape[0]], tl.float32)
+    key = tl.arange(0, KEYS)
+    for start in range(first, stop, KEYS):
+        real = key < stop - start
+        if only is not None:
+            own = sequence(batch, only)
+            real &= (key >= own.k_start - start) & (key < own.k_start + own.end - start)
+        if x.key_mask is not None:
+            real &= pairwise(x.key_mask, tile.batch, 0, 0, start + key, real) != 0
+        if DIM <= WIDTH:
+            s = tl.dot(q, load_keys(x.k, tile, start, real, dims, DIM).T, input_precision=PRECISION)
+        else:
+            s = tl.zeros([ROWS, KEYS], tl.float32)
+            for d in range(0, DIM, WIDTH):
+                k = load_keys(x.k, tile, start, real, d + dims, DIM)
+                s = tl.dot(load_queries(x.q, tile, d + dims, DIM), k.T, s, input_precision=PRECISION)
+        v = load_keys(x.v, tile, start, real, tile.columns, V_DIM)
+
+        seen = (key[None, :] >= (lo - start)[:, None]) & (key[None, :] < (hi - start)[:, None])
+        if batch.owners is None:
+            # Rows are clamped to ones that exist, so keys alone need a bound, and a tile of them loads as one.
+            within, exists = start + key[None, :], key[None, :] < stop - start
+        else:
+            within, exists = key[None, :] + (start - seq.k_start)[:, None], seen
+        bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
+        mask = pairwise(how.mask, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
         s = score(s, how, bias, mask)
         if x.key_mask is not None:
             s = tl.where(real[None, :], s, float("-inf"))
@@ -153,10 +169,12 @@ def attend(
         total = total * fade + tl.sum(e, 1)
         sums = tl.dot(e.to(v.dtype), v, sums * fade[:, None], input_precision=PRECISION)
 
+    wanted = tile.exists if only is None else tile.exists & (owner == only)
+    reference, total = tl.where(padding, float("-inf"), top * how.unit), tl.where(padding, 0.0, total)
     if grid.splits > 1:
-        store(x.parts, tile, tile.split * batch.size + tile.batch, wanted, sums, top * how.unit, total, V_DIM)
+        store(x.parts, tile, tile.split * batch.size + tile.batch, wanted, sums, reference, total, V_DIM)
     else:
-        factor, lse = finish(top * how.unit, total, how.sinks, tile.head)
+        factor, lse = finish(reference, total, how.sinks, tile.head)
         store(Part(x.out, x.lse, None), tile, tile.batch, wanted, normalized(sums, factor), lse, total, V_DIM)
     return tl.max(tl.where(tl.abs(tl.sum(sums, 1)) < float("inf"), 0, 1)) != 0
 

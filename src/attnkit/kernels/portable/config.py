@@ -33,6 +33,7 @@ class Config:
     """The padded head dim, or a slice of it."""
     v_width: int
     precision: str = "ieee"
+    registers: int | None = None
 
 
 def _padded(dim: int) -> int:

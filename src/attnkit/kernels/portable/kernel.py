@@ -54,6 +54,8 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     tiles, each_split = programs(problem, config)
     arguments = (tensors, batch, how, Grid(problem.k.shape[2], count, tiles), tl.constexpr(config))
     options = {"num_warps": config.warps, "num_stages": config.stages}
+    if config.registers:
+        options["maxnreg"] = config.registers
     launches.append(Launch(portable_attention, each_split * count, arguments, target, **options))
     merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, target)
     if count > 1:

@@ -10,7 +10,7 @@ import triton.language as tl
 from ...hardware import Hardware
 from ...problem import Spec
 from ..addressing import Vector, View, items_of, row_of, view
-from ..launch import Launch, Wide
+from ..launch import Launch, Integer
 from ..softmax import finish, normalized, online
 
 
@@ -47,7 +47,7 @@ def merging(
     size, tokens, heads, dim = out.shape
     width = min(triton.next_power_of_2(dim), 128)
     rows = max(1, 2048 // (block * width))
-    shape = Shape(Wide(size * tokens * heads), size, tokens, heads, copies)
+    shape = Shape(Integer(size * tokens * heads), size, tokens, heads, copies)
     outputs = view("out", out, hinted=True), view("lse", lse)
     arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim)))
     return Launch(merge_kernel, triton.cdiv(size * tokens * heads, rows) * triton.cdiv(dim, width), arguments, target)

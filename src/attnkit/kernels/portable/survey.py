@@ -12,7 +12,7 @@ from ...hardware import Hardware
 from ...problem import Problem
 from ..addressing import Vector, View, element, items_of, row_of, vector, view
 from ..batch import FIELDS, Batch, Sequence, key_words, lane_keys
-from ..launch import Launch, Pointer, Wide
+from ..launch import Launch, Pointer, Integer
 
 CHUNK = tl.constexpr(1024)
 
@@ -61,9 +61,9 @@ def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = No
         problem.sequences,
         problem.key_capacity,
         *(vector(problem, name) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "q_offset")),
-        q_offset=None if problem.q_offset is None else Wide(problem.q_offset),
-        left=Wide(problem.left),
-        right=Wide(problem.right),
+        q_offset=None if problem.q_offset is None else Integer(problem.q_offset),
+        left=Integer(problem.left),
+        right=Integer(problem.right),
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
     )
     arguments = (metadata, batch, *map(tl.constexpr, tile or (0, 0)))
