@@ -64,13 +64,21 @@ class TensorMap:
     encode: Callable[[dict[str, Any], int], Any]
 
 
+Compiler = Callable[[tuple[Any, ...], GPUTarget, dict[str, Any]], Any]
+"""Takes `ASTSource`'s arguments, the target and the options."""
+
+
+def _triton(source: tuple[Any, ...], target: GPUTarget, options: dict[str, Any]) -> Any:
+    return triton.compile(ASTSource(*source), target, options)
+
+
 class Launch:
     """A jitted function bound to a grid and to arguments, which are nested tuples of the types above,
     ints, floats and None. A `tl.constexpr` goes only at the top: Triton 3.6 loses its value in a nested tuple."""
 
-    def __init__(self, function: Any, programs: int, arguments: tuple[Any, ...], target: Hardware, **options: int):
+    def __init__(self, function: Any, programs: int, arguments: tuple[Any, ...], target: Hardware, compiler: Compiler = _triton, **options: int) -> None:
         self.function, self.programs, self.arguments, self.target = function, programs, arguments, target
-        self.options = tuple(options.items())
+        self._compiler, self._options = compiler, tuple(options.items())
         self._leaves: list[Any] = []
         self._kinds = self._describe(arguments)
         self._start: Callable[..., None] | None = None
@@ -92,7 +100,7 @@ class Launch:
 
     def compile(self) -> Any:
         """The compiled kernel. This needs no GPU."""
-        return _compile(self.function, self._kinds, self.target, self.options)
+        return _compile(self._compiler, self.function, self._kinds, self.target, self._options)
 
     def fits(self) -> bool:
         return self.target.vendor == "interpreter" or self.compile().metadata.shared <= self.target.shared_bytes
@@ -155,7 +163,7 @@ def _rebuild(like: Any, items: Iterator[Any]) -> Any:
 
 
 @functools.cache
-def _compile(function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]) -> Any:
+def _compile(compiler: Compiler, function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]) -> Any:
     constants, hints = {}, {}
 
     def signature(kind: Any, path: tuple[int, ...]) -> Any:
@@ -168,9 +176,8 @@ def _compile(function: Any, kinds: tuple[Any, ...], target: Hardware, options: t
         return kind.type
 
     types = dict(zip(function.arg_names, signature(kinds, ()), strict=True))
-    source = getattr(function, "source_type", ASTSource)(function, types, constants, hints)
     settings = {"enable_fp_fusion": True, "sanitize_overflow": False, **dict(options)}
-    return triton.compile(source, GPUTarget(target.vendor, target.arch, target.warp), settings)
+    return compiler((function, types, constants, hints), GPUTarget(target.vendor, target.arch, target.warp), settings)
 
 
 @functools.cache

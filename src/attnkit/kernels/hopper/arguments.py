@@ -20,11 +20,13 @@ class Rings(NamedTuple):
     queue: Any
     """Its parts are the `Work` records and the consumers' overflow flags."""
     q: Any
-    """A ring for each consumer."""
+    """Each tile of rows is one item for each consumer."""
     k: Any
     v: Any
     out: Any
     """Not a ring: each consumer's buffer for the way out."""
+    boards: Any
+    """For each consumer, where its warps vote."""
     unscrubbed: Any
     """The barrier on which the loader waits for a V tile that it must clean."""
     hungry: Any

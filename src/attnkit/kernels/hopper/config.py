@@ -38,9 +38,13 @@ class Config:
         return (self.v_parts[0] // (1 + self.halve_out), *self.v_parts[1:])
 
     @property
-    def registers(self) -> int:
-        """For each consumer thread, after the other warpgroup has given up its own."""
-        return {2: 240, 3: 160, 4: 112}[self.warpgroups]
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each thread of a consumer, and of a producer."""
+        return {2: (240, 24), 3: (160, 32), 4: (112, 32)}[self.warpgroups]
 
     @property
     def shared_bytes(self) -> int:

@@ -22,7 +22,7 @@ from ..softmax import LOG2E, finite, weight
 from .arguments import Call, Rings, Team
 from .epilogue import epilogue
 from .pipeline import Ring, keep_branch, pass_turn, release, slot, take_turn, wait_full
-from .tiles import accumulator, hide, lane_sums, operand, pack, scale_rows, start_scores, start_sums, wait_sums, zeros
+from .tiles import accumulator, any_row, hide, lane_sums, operand, pack, scale_rows, start_scores, start_sums, wait_sums, zeros
 from .work import Work, first_key, more_work, read
 
 FP16_LIMIT = gl.constexpr(2.0**12)
@@ -50,7 +50,7 @@ def start_products(state: State, q: gl.tuple, rings: Rings, group: gl.tensor, co
     take_turn(group)
     s = start_scores(q, rings.k, state.n)
     sums = start_sums(state.weights, rings.v, state.n, state.sums, state.stale)
-    pass_turn(group, len(rings.q))
+    pass_turn(group, config.warpgroups)
     if config.overlap:
         s = warpgroup_mma_wait(len(sums), deps=[s])
         release(rings.k, state.n)
@@ -133,10 +133,9 @@ def inner_step(state: State, q: gl.tuple, team: Team, config: gl.constexpr) -> S
     reference, total = state.reference, state.total + added
     NARROW: gl.constexpr = team.rings.v.parts[0].dtype == gl.float16
     if NARROW:
-        # Positive floats order as their bits do, and integers reduce across a warp in one instruction.
-        largest = gl.max(gl.max(added.to(gl.int32, bitcast=True), 1), 0).to(gl.float32, bitcast=True)
+        high = any_row(added > FP16_LIMIT, team.rings.boards.index(team.group))
     sums = end_products(sums, team.rings.v, state.n, config)
-    if NARROW and largest > FP16_LIMIT:
+    if NARROW and high:
         # The weights are still float32, so nothing is lost by moving the reference only now.
         reference += gl.log2(gl.maximum(gl.max(e, 1), 1.0)) / (how.unit * LOG2E)
         fade = weight(state.reference, reference, how.unit)
@@ -146,13 +145,14 @@ def inner_step(state: State, q: gl.tuple, team: Team, config: gl.constexpr) -> S
 
 
 @gluon.jit
-def consumer(team: Team, q_ring: Ring, config: gl.constexpr) -> None:
+def consumer(team: Team, config: gl.constexpr) -> None:
     rings = team.rings
+    q_ring = rings.q
     KEYS: gl.constexpr = config.keys
     ALL_HELD: gl.constexpr = config.hold_q and len(q_ring.parts) == 1
     PAIRWISE: gl.constexpr = team.call.scoring.bias is not None or team.call.scoring.mask is not None
-    if team.group == len(rings.q) - 1:
-        pass_turn(team.group, len(rings.q))
+    if team.group == config.warpgroups - 1:
+        pass_turn(team.group, config.warpgroups)
     blank = zeros(KEYS)
     sums = [zeros(part.shape[2]) for part in rings.v.parts]
     reference = gl.zeros([64], gl.float32, gl.SliceLayout(1, blank.type.layout))
@@ -160,19 +160,20 @@ def consumer(team: Team, q_ring: Ring, config: gl.constexpr) -> None:
     tile = 0
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
-        wait_full(q_ring, tile)
-        q = [buffer.index(slot(q_ring, tile)) for buffer in q_ring.parts]
+        item = tile * config.warpgroups + team.group
+        wait_full(q_ring, item)
+        q = [buffer.index(slot(q_ring, item)) for buffer in q_ring.parts]
         if config.hold_q:
             q = (q[0].load(operand(KEYS)),) + q[1:]
         if ALL_HELD:
-            release(q_ring, tile)
+            release(q_ring, item)
         for step in range(work.steps if PAIRWISE else work.edges):
             state = edge_step(state, q, team, tile, step, config)
         if not PAIRWISE:
             for _step in range(work.edges, work.steps):
                 state = inner_step(state, q, team, config)
         if not ALL_HELD:
-            release(q_ring, tile)
+            release(q_ring, item)
         tile += 1
     wait_full(rings.v, state.n)
     tma.store_wait(0)

@@ -55,7 +55,7 @@ def epilogue(
     sound = (total < TOTAL_LIMIT) & (keyless | (total > 0.5))
     for i in gl.static_range(len(sums)):
         sound &= gl.abs(gl.convert_layout(gl.sum(sums[i], 1), rows.type.layout, assert_trivial=True)) < float("inf")
-    rings.queue.parts[1].index(slot(rings.queue, tile) * len(rings.q) + group).store(gl.where(sound, 0, 1).to(gl.int8))
+    rings.queue.parts[1].index(slot(rings.queue, tile) * rings.out[0].shape[0] + group).store(gl.where(sound, 0, 1).to(gl.int8))
 
     at = corner(target, work.batch, work.head, work.seq.q_start, work.seq.rows, row)
     # A second attempt's stores must land after the first's.

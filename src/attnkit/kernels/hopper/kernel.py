@@ -6,7 +6,6 @@ import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ...hardware import Hardware
@@ -22,6 +21,7 @@ from .consumer import consumer
 from .loader import key_loader, query_loader
 from .maps import buffers, tiled
 from .pipeline import Ring, barriers
+from .replicate import Replicating, consumer_index
 from .scheduler import Order, order, scheduler
 from .work import QUEUE_SLOTS, WORDS
 
@@ -48,8 +48,7 @@ def program(problem: Problem, target: Hardware) -> Program:
         min(most_tiles, target.processors),
         (maps, call, tile_order, gl.constexpr(config)),
         target,
-        num_warps=4,
-        maxnreg=512 // (config.warpgroups + 1) // 8 * 8,
+        Replicating(config),
     )
     return Program(problem, [*launches, launch], scratch, counters)
 
@@ -70,39 +69,22 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         v = Ring(v.parts, v.full, k.free)
     rings = Rings(
         ring((records, flags), QUEUE_SLOTS, GROUPS + 2),
-        [ring(buffers(maps.q, config.q_stages), config.q_stages, 1) for _ in (0,) * GROUPS],
+        ring(buffers(maps.q, GROUPS * config.q_stages), GROUPS * config.q_stages, 1),
         k,
         v,
         buffers(maps.out, GROUPS),
+        gl.allocate_shared_memory(gl.int8, [GROUPS, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         barriers(1, 1),
         barriers(1, 1),
     )
     fence_async_shared()
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (consumer, (Team(call, maps.out, rings, gl.to_tensor(0)), rings.q[0], config)),
-                (consumer, (Team(call, maps.out, rings, gl.to_tensor(1)), rings.q[1], config)),
-                (key_loader, (maps, rings, call.batch, order.group, config)),
-                (query_loader, (maps, rings)),
-                (scheduler, (rings.queue, rings.hungry.index(0), call.batch, order, config)),
-            ],
-            [4, 1, 1, 1],
-            [240, 24, 24, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consumer, (Team(call, maps.out, rings, gl.to_tensor(0)), rings.q[0], config)),
-                (consumer, (Team(call, maps.out, rings, gl.to_tensor(1)), rings.q[1], config)),
-                (consumer, (Team(call, maps.out, rings, gl.to_tensor(2)), rings.q[2], config)),
-                (key_loader, (maps, rings, call.batch, order.group, config)),
-                (query_loader, (maps, rings)),
-                (scheduler, (rings.queue, rings.hungry.index(0), call.batch, order, config)),
-            ],
-            [4, 4, 1, 1, 1],
-            [160, 160, 32, 32, 32],
-        )
-
-
-hopper_attention.source_type = GluonASTSource
+    gl.warp_specialize(
+        [
+            (consumer, (Team(call, maps.out, rings, consumer_index()), config)),
+            (key_loader, (maps, rings, call.batch, order.group, config)),
+            (query_loader, (maps, rings, config)),
+            (scheduler, (rings.queue, rings.hungry.index(0), call.batch, order, config)),
+        ],
+        [1, 1, 1],
+        [24, 24, 24],
+    )

@@ -95,13 +95,13 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
 
 
 @gluon.jit
-def query_loader(maps: Maps, rings: Rings) -> None:
+def query_loader(maps: Maps, rings: Rings, config: gl.constexpr) -> None:
     """A warp of its own, so that Q waits for no K or V slot: it alone comes from DRAM for every tile."""
     tile = 0
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
-        for w in gl.static_range(len(rings.q)):
+        for w in range(config.warpgroups):
             rows = corner(maps.q, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
-            fill(maps.q, rings.q[w], tile, rows)
+            fill(maps.q, rings.q, tile * config.warpgroups + w, rows)
         release(rings.queue, tile)
         tile += 1

@@ -8,13 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from .replicate import FIRST_GROUP_BARRIER, consumer_index
+
 # Triton 3.8 renamed these, and 3.9 keeps the old names only to raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
-FIRST_TURN_BARRIER = gl.constexpr(12)
-"""Triton numbers its own named barriers from 0, one for each partition and two more."""
+FIRST_TURN_BARRIER = gl.constexpr(FIRST_GROUP_BARRIER + 4)
 
 
 class Ring(NamedTuple):
@@ -28,8 +29,9 @@ class Ring(NamedTuple):
 @gluon.jit
 def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
     bars = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(SLOTS):
-        mbarrier.init(bars.index(i), count=ARRIVALS)
+    if consumer_index() == 0:
+        for i in gl.static_range(SLOTS):
+            mbarrier.init(bars.index(i), count=ARRIVALS)
     return bars
 
 

@@ -91,11 +91,29 @@ def scale_rows(parts: gl.tuple, factor: gl.tensor) -> Any:
 
 
 @gluon.jit
-def bits_below(column: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    """A bit for each of the lane's scores that lie left of `column`."""
+def bits_from(column: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """A bit for each of the lane's scores at `column` or right of it. PTX defines shifts past 31 as 0."""
     ahead = gl.maximum(column - 2 * lane, 0)
-    count = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
-    return gl.where(count >= 32, -1, (1 << count) - 1)
+    skipped = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
+    return gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [skipped], gl.int32, True, 1)
+
+
+@gluon.constexpr_function
+def hide_text(count: int) -> str:
+    """PTX for a lane's scores in both its rows: outputs, scores, then words. Tested in bit order, seven bits
+    become predicates in one instruction."""
+    text = "{ .reg .pred p; .reg .b32 t;"
+    for row in range(2):
+        for bit in range(count // 2):
+            i = bit // 2 * 4 + row * 2 + bit % 2
+            text += f" and.b32 t, ${2 * count + row * 2}, {1 << bit}; setp.ne.b32 p, t, 0;"
+            text += f" selp.b32 ${i}, ${count + i}, 0xff800000, p;"
+    return text + " }"
+
+
+@gluon.constexpr_function
+def hide_operands(count: int) -> str:
+    return ",".join(["=r"] * count + ["r"] * 2 * count)
 
 
 @gluon.jit
@@ -110,15 +128,21 @@ def hide(s: gl.tensor, lo: gl.tensor, hi: gl.tensor, words: gl.tensor, holes: gl
     lane = gl.arange(0, 4, gl.SliceLayout(0, WORDS))[None, :]
     lo = gl.convert_layout(lo, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
     hi = gl.convert_layout(hi, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
-    word = bits_below(hi, lane) & ~bits_below(lo, lane)
+    word = bits_from(lo, lane) & ~bits_from(hi, lane)
     if words is not None:
         word &= gl.load(words + lane, holes, -1)
-    BITS: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, lanes.type.layout))
-    eighth = gl.arange(0, lanes.shape[1], gl.SliceLayout(1, BITS))
-    bit = 1 << (eighth[:, None] * 2 + gl.arange(0, 2, gl.SliceLayout(0, BITS))[None, :])
-    seen = gl.expand_dims(gl.expand_dims(word, 1), 3) & gl.expand_dims(gl.expand_dims(bit, 0), 2)
-    hidden = gl.where(seen != 0, lanes, float("-inf")).reshape(s.shape)
-    return gl.convert_layout(hidden, s.type.layout, assert_trivial=True)
+    spread, _ = gl.broadcast(gl.expand_dims(gl.expand_dims(word, 1), 3), lanes)
+    spread = gl.convert_layout(spread.reshape(s.shape), s.type.layout, assert_trivial=True)
+    COUNT: gl.constexpr = s.shape[1] // 2
+    return gl.inline_asm_elementwise(hide_text(COUNT), hide_operands(COUNT), [s, spread], gl.float32, True, COUNT)
+
+
+@gluon.jit
+def any_row(flag: gl.tensor, board: gl.shared_memory_descriptor) -> gl.tensor:
+    """Whether any lane's `flag` is set, as a scalar. `board` is the warpgroup's own: see `replicate`."""
+    board.store(flag.to(gl.int8).reshape([256]))
+    EVERY_WARP: gl.constexpr = gl.DistributedLinearLayout([[1], [2], [4]], [[8], [16], [32], [64], [128]], [[0], [0]], [], [256])
+    return gl.reduce_or(board.load(EVERY_WARP).to(gl.int32), 0) != 0
 
 
 @gluon.jit
