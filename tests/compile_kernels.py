@@ -60,6 +60,7 @@ PROBLEMS = {
     },
     "hopper": {
         "64": problem(64),
+        "64 causal": problem(64, causal=True),
         "96": problem(96),
         "128": problem(128),
         "128 float16": problem(128, dtype=FP16),
@@ -71,13 +72,17 @@ PROBLEMS = {
 }
 
 
-def ptxas_report(kernel):
-    with tempfile.TemporaryDirectory() as folder:
-        with open(f"{folder}/kernel.ptx", "w") as file:
-            file.write(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", file.name, "-o", f"{folder}/kernel.o"]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return {"serialized": "serialized" in log, "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1])}
+def machine_code(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    return {
+        "waits": sass.count("WARPGROUP.DEPBAR"),
+        "spills": sass.count(" STL"),
+        # Every consumer runs the same code, so each barrier must be one that the warpgroup picks for itself.
+        "fixed_barriers": sorted(set(re.findall(r"BAR\.\S+ (0x\w+)", sass))),
+    }
 
 
 def main(family, card):
@@ -92,7 +97,7 @@ def main(family, card):
         built = program(each, CARDS[card])
         kernels = [launch.compile() for launch in built.launches + built.spares]
         shared = max(kernel.metadata.shared for kernel in kernels)
-        report = ptxas_report(kernels[-1]) if family == "hopper" else {}
+        report = machine_code(kernels[-1]) if family == "hopper" else {}
         print(json.dumps({"name": name, "spare_shared": CARDS[card].shared_bytes - shared, **report}), flush=True)
 
 

@@ -101,7 +101,6 @@ def test_more_sequences_and_heads_than_a_grid_axis_holds(run, batch, heads, pack
     assert (out == 1.5).all()
 
 
-@pytest.mark.xdist_group("large")
 def test_packed_offsets_past_32_bits(kernel):
     q = torch.randn(1025 * 128, 128, 128, dtype=torch.float16, device="cuda")
     k, v = torch.randn(2, 1025 * 128, 1, 128, dtype=torch.float16, device="cuda")
@@ -114,7 +113,6 @@ def test_packed_offsets_past_32_bits(kernel):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.xdist_group("large")
 def test_token_strides_past_32_bits(gpu):
     storage = torch.empty(2100, 2**20, dtype=torch.float16, device="cuda")
     q, k, v, out = (storage[None, :, None, at : at + 64].normal_() for at in range(0, 256, 64))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,14 +16,15 @@ from .problem import FAR, Problem, Spec
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 MAX_DIM = 576
+OPTIONS = tuple(Options.__annotations__)
 
 
-def check_names(given: Iterable[str], known: Collection[str] = Options.__annotations__) -> None:
+def check_names(given: Iterable[str]) -> None:
     for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1, 0.5)
+        if name not in OPTIONS:
+            close = difflib.get_close_matches(name, OPTIONS, 1, 0.5)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise TypeError(f"unknown option {name!r}.{hint} The options are: {', '.join(known)}")
+            raise TypeError(f"unknown option {name!r}.{hint} The options are: {', '.join(OPTIONS)}")
 
 
 def describe(arguments: dict[str, Any]) -> Problem:
@@ -46,11 +47,11 @@ def describe(arguments: dict[str, Any]) -> Problem:
 
     out_shape, lse_shape = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, q_size)
     specs["out"] = _out(arguments, out_shape, q).as_tokens()
-    if _flag(arguments, "return_lse"):
+    if check_flag(arguments, "return_lse"):
         specs["lse"] = Spec.new(lse_shape, torch.float32, q.device).as_rows()
 
     left, right = _window(arguments.get("window", (None, None)))
-    right = 0 if _flag(arguments, "causal") else right
+    right = 0 if check_flag(arguments, "causal") else right
     unplaced = "kv_lens" in arguments and "q_lens" not in arguments and "q_offset" not in arguments
     if unplaced and q_size > 1 and min(left, right) < FAR:
         raise ValueError(
@@ -173,11 +174,11 @@ def _out(arguments: dict[str, Any], shape: tuple[int, ...], q: Spec) -> Spec:
     return out
 
 
-def _flag(arguments: dict[str, Any], name: str) -> bool:
-    value = arguments.get(name, False)
-    if not isinstance(value, bool):
+def check_flag(arguments: dict[str, Any], name: str) -> bool:
+    value = arguments.get(name)
+    if value is not None and not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False; got {_shown(value)}")
-    return value
+    return bool(value)
 
 
 def _number(arguments: dict[str, Any], name: str, default: float) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_names
+from .checks import check_flag, check_names
 from .forward_only import forward_only, traced
 from .problem import Result, Tensors
 from .selection import plan, problem_of, signature
@@ -57,7 +57,10 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 def _through_operator(arguments: dict[str, Any]) -> Result:
     if torch.compiler.is_compiling():
-        check_names(name for name in arguments if name not in _TENSORS)
+        # The operator checks the rest when it runs, but its schema would drop or convert these.
+        check_names([name for name in arguments if name not in _TENSORS])
+        check_flag(arguments, "causal")
+        check_flag(arguments, "return_lse")
     else:
         key, tensors = signature(arguments)
         problem_of(key)

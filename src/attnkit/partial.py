@@ -57,22 +57,29 @@ def _outputs(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     out, lse = _outputs(outs, lses)
-    if out.is_cuda and out.numel() and out.dtype != torch.float64 and len(outs) <= FUSED_PARTS:
-        tensors = {"out": out, "lse": lse}
-        for i, part in enumerate(zip(outs, lses, strict=True)):
-            tensors[f"out{i}"], tensors[f"lse{i}"] = part
-        if launch := fused(tuple(map(Spec.of, tensors.values()))):
-            launch(tensors)
-            return out, lse
+    if out.is_cuda and _fused(out, lse, outs, lses):
+        return out, lse
     dtype = torch.promote_types(out.dtype, torch.float32)
     states = (Running.finished(x, rows.mT[..., None].to(dtype)) for x, rows in zip(outs, lses, strict=True))
     merged, rows = functools.reduce(Running.join, states).finish()
     return out.copy_(merged), lse.copy_(rows[..., 0].mT)
 
 
+def _fused(out: Tensor, lse: Tensor, outs: list[Tensor], lses: list[Tensor]) -> bool:
+    """Merge in one launch if the kernel can, and say whether it did."""
+    if out.numel() == 0 or out.dtype == torch.float64 or len(outs) > FUSED_PARTS:
+        return False
+    tensors = {"out": out, "lse": lse}
+    for i, part in enumerate(zip(outs, lses, strict=True)):
+        tensors[f"out{i}"], tensors[f"lse{i}"] = part
+    launch = _launch(tuple(map(Spec.of, tensors.values())))
+    if launch is not None:
+        launch(tensors)
+    return launch is not None
+
+
 @functools.lru_cache(maxsize=256)
-def fused(specs: tuple[Spec, ...]) -> Callable[[Tensors], None] | None:
-    """One launch, where Triton runs. `specs` alternate out and lse: the result's first, then each part's."""
+def _launch(specs: tuple[Spec, ...]) -> Callable[[Tensors], None] | None:
     target = hardware(specs[0].device)
     if isinstance(target, str):
         return None

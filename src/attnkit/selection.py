@@ -11,12 +11,11 @@ from torch import Tensor
 from .backend import BACKENDS
 from .backend.base import Run, checked
 from .backend.torch import keyless
-from .checks import check_names, describe
+from .checks import OPTIONS, check_names, describe
 from .hardware import default_device
-from .options import Options
 from .problem import Problem, Spec, Tensors
 
-_NAMES = frozenset(("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", *Options.__annotations__))
+_NAMES = frozenset(("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", *OPTIONS))
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def backends() -> dict[str, dict[str, Any]]:
             "dtypes": backend.dtypes,
             "max_dim": backend.max_dim,
             "layouts": ("dense", "packed"),
-            "options": tuple(Options.__annotations__),
+            "options": OPTIONS,
         }
         for name, backend in BACKENDS.items()
     }

@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 
 from ..hardware import hardware, usable
-from ..kernels.hopper.config import unreachable
+from ..kernels.hopper.config import configure, unreachable
 from ..problem import Problem
 from .base import Backend, Run, too_long
 
-MIN_QUERIES = 96
-MIN_PACKED_LENGTH = 192
+MIN_FILL = 0.7
 MIN_SPLIT_KEYS = 4096
 
 
@@ -39,11 +38,10 @@ class Hopper(Backend):
 
     def defers(self, problem: Problem) -> str | None:
         q_len, kv_len = problem.mean_lengths
-        if problem.packed and max(q_len, kv_len) < MIN_PACKED_LENGTH:
-            return "its tiles stop at sequence borders, which wastes most of them on short sequences"
-        if q_len < MIN_QUERIES:
-            return "so few queries would leave its tiles mostly empty"
-        tiles = problem.sequences * problem.q.shape[2] * -(-q_len // 128)
+        rows = configure(problem).rows
+        if q_len <= MIN_FILL * rows:
+            return f"its tiles of {rows} rows stay within a sequence, and {q_len:.0f} queries would leave much of each empty"
+        tiles = problem.sequences * problem.q.shape[2] * -(-q_len // rows)
         if kv_len >= MIN_SPLIT_KEYS and 3 * tiles <= usable(problem.q.device).processors:
             return "it does not split keys, and so few queries would leave most of the GPU idle"
         return None

@@ -47,7 +47,9 @@ def vector(problem: Problem, name: str) -> Vector | None:
 @triton.jit
 def row_of(x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     """The address of item 0."""
-    return x.data + (tl.cast(batch, tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head + tl.cast(token, tl.int64) * x.token)
+    return x.data + (
+        tl.cast(batch, tl.int64) * x.batch + tl.cast(head, tl.int64) * x.head + tl.cast(token, tl.int64) * x.token
+    )
 
 
 @triton.jit
@@ -56,7 +58,9 @@ def items_of(x: View, row: tl.tensor, item: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_of(x: View, batch: tl.tensor, first: tl.tensor, head: tl.tensor, tokens: tl.tensor, items: tl.tensor) -> tl.tensor:
+def tile_of(
+    x: View, batch: tl.tensor, first: tl.tensor, head: tl.tensor, tokens: tl.tensor, items: tl.tensor
+) -> tl.tensor:
     """The addresses of `tokens`, up to 256, counted from token `first`."""
     return row_of(x, batch, first, head) + items_of(x, tokens[:, None] * x.token, items[None, :])
 

@@ -76,15 +76,23 @@ class Launch:
     """A jitted function bound to a grid and to arguments, which are nested tuples of the types above,
     ints, floats and None. A `tl.constexpr` goes only at the top: Triton 3.6 loses its value in a nested tuple."""
 
-    def __init__(self, function: Any, programs: int, arguments: tuple[Any, ...], target: Hardware, compiler: Compiler = _triton, **options: int) -> None:
+    def __init__(
+        self,
+        function: Any,
+        programs: int,
+        arguments: tuple[Any, ...],
+        target: Hardware,
+        compiler: Compiler = _triton,
+        **options: int,
+    ) -> None:
         self.function, self.programs, self.arguments, self.target = function, programs, arguments, target
-        self._compiler, self._options = compiler, tuple(options.items())
         self._leaves: list[Any] = []
-        self._kinds = self._describe(arguments)
+        self.identity = (compiler, function, self._describe(arguments), target, tuple(options.items()))
+        """All that the compiled code depends on."""
         self._start: Callable[..., None] | None = None
 
     def _describe(self, x: Any) -> Any:
-        """What the compiled code depends on, in the shape of `x`. Gathers the run-time leaves on the way."""
+        """The kind of each leaf, in the shape of `x`. Gathers the run-time leaves on the way."""
         if isinstance(x, tuple):
             return _rebuild(x, map(self._describe, x))
         if x is None or isinstance(x, tl.constexpr):
@@ -100,7 +108,7 @@ class Launch:
 
     def compile(self) -> Any:
         """The compiled kernel. This needs no GPU."""
-        return _compile(self._compiler, self.function, self._kinds, self.target, self._options)
+        return _compile(*self.identity)
 
     def fits(self) -> bool:
         return self.target.vendor == "interpreter" or self.compile().metadata.shared <= self.target.shared_bytes
@@ -125,7 +133,9 @@ class Launch:
             if isinstance(leaf, Pointer):
                 self._pointers.append((len(values), leaf.name, leaf.offset * leaf.dtype.itemsize))
             # Addresses go as plain integers, which spares the launcher a query to the driver for each.
-            types.append(leaf.type if isinstance(leaf, Integer) else {Pointer: "u64", float: "fp32", int: "i32"}[type(leaf)])
+            types.append(
+                leaf.type if isinstance(leaf, Integer) else {Pointer: "u64", float: "fp32", int: "i32"}[type(leaf)]
+            )
             values.append(leaf.value if isinstance(leaf, Integer) else leaf)
         with torch.cuda.device(device):
             start, handle = _load(kernel, tuple(types), device.index)
@@ -163,7 +173,9 @@ def _rebuild(like: Any, items: Iterator[Any]) -> Any:
 
 
 @functools.cache
-def _compile(compiler: Compiler, function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]) -> Any:
+def _compile(
+    compiler: Compiler, function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]
+) -> Any:
     constants, hints = {}, {}
 
     def signature(kind: Any, path: tuple[int, ...]) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ...problem import Problem, Spec
+from ...problem import FAR, Problem, Spec
 
 SHARED_BYTES = 224 * 1024
 """For tiles. The other 3 KiB hold the barriers and the work queue."""
@@ -20,12 +20,12 @@ class Config:
     warpgroups: int
     """Consumers, with 64 query rows each."""
     keys: int
+    hold_q: bool
+    """Q's first part stays in registers, which spares shared memory a read on every step."""
+    overlap: bool
+    """A consumer exponentiates while its own P·V runs. With four, the others keep the tensor cores busy."""
     stages: int = 2
     q_stages: int = 1
-    hold_q: bool = True
-    """Q's first part stays in registers, which spares shared memory a read on every step."""
-    overlap: bool = True
-    lead: int = 4
     halve_out: bool = False
     """The output's first part leaves in two halves, through a buffer half the size."""
 
@@ -76,12 +76,16 @@ def configure(problem: Problem) -> Config:
     qk_parts, v_parts = _parts(problem.q.shape[3]), _parts(problem.v.shape[3])
     dim, v_dim = sum(qk_parts), sum(v_parts)
     pairwise = "bias" in problem.specs or ("mask" in problem.specs and not problem.pads_keys)
-    config = Config(
-        qk_parts=(128, 128) if dim == 256 else qk_parts,
-        v_parts=v_parts,
-        warpgroups=3 if max(dim, v_dim) <= 64 and not pairwise else 2,
-        keys=64 if pairwise or v_dim > 128 or dim > 192 else 128,
-    )
-    config = replace(config, hold_q=config.warpgroups == 2 and not (pairwise and v_dim > 128))
-    choices = (replace(config, q_stages=2), config, replace(config, halve_out=True))
-    return next(choice for choice in choices if choice.shared_bytes <= SHARED_BYTES)
+    # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
+    ragged = problem.packed or min(problem.left, problem.right) < FAR or "q_lens" in problem.specs
+    if max(dim, v_dim) <= 96 and not (ragged or pairwise):
+        four = max(dim, v_dim) <= 64
+        config = Config(qk_parts, v_parts, 4 if four else 3, 64, hold_q=False, overlap=not four)
+    else:
+        wide = v_dim > 128 or dim > 192
+        # One product 128 wide is faster than one of 64 and one of 32.
+        v_parts = (128,) if v_dim == 96 else v_parts
+        config = Config(qk_parts, v_parts, 2, 64 if wide or pairwise else 128, hold_q=not wide, overlap=True)
+    deepest = 512 // config.keys
+    choices = [replace(config, stages=n, q_stages=q) for n in (deepest, 4, 3, 2) for q in (2, 1)]
+    return next(c for c in (*choices, replace(config, halve_out=True)) if c.shared_bytes <= SHARED_BYTES)

@@ -22,7 +22,19 @@ from ..softmax import LOG2E, finite, weight
 from .arguments import Call, Rings, Team
 from .epilogue import epilogue
 from .pipeline import Ring, keep_branch, pass_turn, release, slot, take_turn, wait_full
-from .tiles import accumulator, any_row, hide, lane_sums, operand, pack, scale_rows, start_scores, start_sums, wait_sums, zeros
+from .tiles import (
+    accumulator,
+    any_row,
+    hide,
+    lane_sums,
+    operand,
+    pack,
+    scale_rows,
+    start_scores,
+    start_sums,
+    wait_sums,
+    zeros,
+)
 from .work import Work, first_key, more_work, read
 
 FP16_LIMIT = gl.constexpr(2.0**12)
@@ -43,7 +55,9 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def start_products(state: State, q: gl.tuple, rings: Rings, group: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, gl.tuple]:
+def start_products(
+    state: State, q: gl.tuple, rings: Rings, group: gl.tensor, config: gl.constexpr
+) -> tuple[gl.tensor, gl.tuple]:
     """Return this step's scores, with the last step's sums still running."""
     wait_full(rings.k, state.n)
     wait_full(rings.v, state.n)
@@ -96,7 +110,11 @@ def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.t
 
     s, sums = start_products(state, q, team.rings, team.group, config)
     s = score(s, how, bias, mask)
-    if (visible_keys(work.seq, row + 63)[0] > key) | (visible_keys(work.seq, row)[1] < key + KEYS) | (work.seq.holes != 0):
+    if (
+        (visible_keys(work.seq, row + 63)[0] > key)
+        | (visible_keys(work.seq, row)[1] < key + KEYS)
+        | (work.seq.holes != 0)
+    ):
         s = visible(s, team.call, work, rows, key)
     last = gl.where(step == 0, float("-inf"), state.reference)
     reference = gl.maximum(last, gl.max(s, 1))
@@ -112,7 +130,7 @@ def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.t
     weights = pack(e, team.rings.v.parts[0].dtype)
     if step == 0:
         if tile > 0:
-            epilogue(state.reference, state.total, sums, team.call, team.out, team.rings, tile - 1, team.group)
+            sums = epilogue(state.reference, state.total, sums, team.call, team.out, team.rings, tile - 1, team.group)
     else:
         total += scale_rows((state.total,), fade)[0]
         sums = scale_rows(sums, fade)

@@ -38,7 +38,8 @@ def epilogue(
     rings: Rings,
     tile: gl.tensor,
     group: gl.tensor,
-) -> None:
+) -> gl.tuple:
+    """Returns the outputs, which take over the sums' registers."""
     work = read(rings.queue, tile)
     row = work.row + 64 * group
     rows = row + gl.arange(0, 64, reference.type.layout)
@@ -55,13 +56,16 @@ def epilogue(
     sound = (total < TOTAL_LIMIT) & (keyless | (total > 0.5))
     for i in gl.static_range(len(sums)):
         sound &= gl.abs(gl.convert_layout(gl.sum(sums[i], 1), rows.type.layout, assert_trivial=True)) < float("inf")
-    rings.queue.parts[1].index(slot(rings.queue, tile) * rings.out[0].shape[0] + group).store(gl.where(sound, 0, 1).to(gl.int8))
+    rings.queue.parts[1].index(slot(rings.queue, tile) * rings.out[0].shape[0] + group).store(
+        gl.where(sound, 0, 1).to(gl.int8)
+    )
 
     at = corner(target, work.batch, work.head, work.seq.q_start, work.seq.rows, row)
     # A second attempt's stores must land after the first's.
     instruction("cp.async.bulk.wait_group 0;")
-    for i in gl.static_range(len(sums)):
-        out = normalized(sums[i], per_row(factor, sums[i]))
+    outs = [normalized(part, per_row(factor, part)) for part in sums]
+    for i in gl.static_range(len(outs)):
+        out = outs[i]
         if out.shape[1] > rings.out[i].shape[2]:
             left, right = halves(out)
             store_part(left, target.maps[i], rings.out[i].index(group), at, 0)
@@ -69,3 +73,4 @@ def epilogue(
         else:
             store_part(out, target.maps[i], rings.out[i].index(group), at, i * sums[0].shape[1])
     release(rings.queue, tile)
+    return outs

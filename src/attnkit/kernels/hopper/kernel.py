@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 import triton
+from torch.torch_version import TorchVersion
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
@@ -25,9 +28,14 @@ from .replicate import Replicating, consumer_index
 from .scheduler import Order, order, scheduler
 from .work import QUEUE_SLOTS, WORDS
 
+_COPIES_OPERANDS = TorchVersion(triton.__version__) >= (3, 9)
+"""From this release a product's register operand is copied first, so a Q held in registers would spill."""
+
 
 def program(problem: Problem, target: Hardware) -> Program:
     config = configure(problem)
+    if _COPIES_OPERANDS:
+        config = replace(config, hold_q=False)
     batch, launches, scratch = survey(problem, target, (config.rows, config.keys))
     size, q_size, heads, _ = problem.q.shape
     most_tiles = heads * (size * triton.cdiv(q_size, config.rows) + problem.sequences * problem.packed)

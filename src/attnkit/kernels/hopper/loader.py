@@ -14,6 +14,9 @@ from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
 from .work import Work, first_key, more_work, read
 
+LEAD = gl.constexpr(512)
+"""This many keys before the end of a tile, the loader asks for the next."""
+
 
 @gluon.jit
 def copy(x: Tiled, ring: Ring, n: gl.tensor, at: gl.tuple, landed: gl.shared_memory_descriptor) -> None:
@@ -76,7 +79,7 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
         fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, 0, KEYS))
         for step in range(work.steps):
             n += 1
-            mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - config.lead, 0))
+            mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - LEAD // KEYS, 0))
             # A consumer needs the next K with this V, and K's slot comes free first.
             if step + 1 < work.steps:
                 fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, step + 1, KEYS))

@@ -15,7 +15,7 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
-FIRST_TURN_BARRIER = gl.constexpr(FIRST_GROUP_BARRIER + 4)
+FIRST_TURN_BARRIER = gl.constexpr(FIRST_GROUP_BARRIER.value + 4)
 
 
 class Ring(NamedTuple):

@@ -26,7 +26,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from .config import Config
 
-FIRST_GROUP_BARRIER = 4
+FIRST_GROUP_BARRIER = gl.constexpr(4)
 """Triton takes named barriers 0 and 1."""
 
 _HOOK_LOCK = threading.Lock()
@@ -38,8 +38,7 @@ _PROLOGUE = f"""
 	shr.u32 %consumer, %thread, 7;
 	max.u32 %consumer, %consumer, 1;
 	sub.u32 %consumer, %consumer, 1;
-	shfl.sync.idx.b32 %consumer, %consumer, 0, 31, -1;
-	add.u32 %consumer_barrier, %consumer, {FIRST_GROUP_BARRIER};
+	add.u32 %consumer_barrier, %consumer, {FIRST_GROUP_BARRIER.value};
 	setp.ge.u32 %replica, %thread, 256;
 	@%replica and.b32 %thread, %thread, 127;
 """
@@ -48,7 +47,9 @@ _PROLOGUE = f"""
 @gluon.jit
 def consumer_index() -> gl.tensor:
     """Which consumer this warpgroup is, from 0."""
-    return gl.inline_asm_elementwise("mov.u32 $0, %consumer;", "=r", [], gl.int32, True, 1)
+    # The reduction changes no value. It moves it to a uniform register, and all that is derived from it too.
+    barrier = gl.inline_asm_elementwise("redux.sync.min.u32 $0, %consumer_barrier, -1;", "=r", [], gl.int32, False, 1)
+    return barrier - FIRST_GROUP_BARRIER
 
 
 def _replicated(ptx: str, config: Config) -> str:
@@ -56,7 +57,9 @@ def _replicated(ptx: str, config: Config) -> str:
         nonlocal ptx
         ptx, count = re.subn(pattern, by, ptx)
         if not count:
-            raise RuntimeError(f"this Triton's PTX lacks {pattern!r}, so the Hopper kernel cannot be built: use backend='triton'")
+            raise RuntimeError(
+                f"this Triton's PTX lacks {pattern!r}, so the Hopper kernel cannot be built: use backend='triton'"
+            )
 
     consumer, producer = config.registers
     replace(r"%tid\.x", "%thread")

@@ -13,7 +13,8 @@ from ..batch import Batch, sequence
 from .pipeline import Ring, slot, wait_free
 from .work import QUEUE_SLOTS, Work, read, walk, write, write_word
 
-TAIL_ROUNDS = 4
+TAIL_ROUNDS = 2
+CLAIM_ROUNDS = 4
 IN_FLIGHT = gl.constexpr(3)
 """The tile being finished, the one being computed and the one being loaded."""
 
@@ -32,9 +33,10 @@ class Order(NamedTuple):
 def order(problem: Problem, tiles: int, processors: int) -> Order:
     q_size, k_size = problem.q.shape[1], problem.k.shape[1]
     even = problem.uniform and problem.band(q_size, k_size) == (-q_size, k_size)
-    tail = 0 if even else TAIL_ROUNDS * processors
     # A survey zeroes the counter in passing. Otherwise that takes a launch, which a short run does not repay.
-    return Order(problem.q.shape[2], problem.group, tail, int(not problem.uniform or 0 < tail < tiles))
+    claims = not problem.uniform or tiles > CLAIM_ROUNDS * processors
+    tail = 0 if even else TAIL_ROUNDS * processors if claims else tiles
+    return Order(problem.q.shape[2], problem.group, tail, int(claims))
 
 
 @gluon.jit
@@ -57,7 +59,9 @@ def place(number: gl.tensor, lanes: gl.tensor, blocks: gl.tensor, tail: gl.tenso
 
 
 @gluon.jit
-def describe(number: gl.tensor, tiles: gl.tensor, careful: gl.tensor, batch: Batch, order: Order, config: gl.constexpr) -> Work:
+def describe(
+    number: gl.tensor, tiles: gl.tensor, careful: gl.tensor, batch: Batch, order: Order, config: gl.constexpr
+) -> Work:
     """Tile -1 has no rows."""
     rowless = number < 0
     number, careful = gl.maximum(number, 0), careful | rowless
@@ -99,7 +103,9 @@ def overflowed(queue: Ring, n: gl.tensor, config: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scheduler(queue: Ring, hungry: gl.shared_memory_descriptor, batch: Batch, order: Order, config: gl.constexpr) -> None:
+def scheduler(
+    queue: Ring, hungry: gl.shared_memory_descriptor, batch: Batch, order: Order, config: gl.constexpr
+) -> None:
     """Consumers finish a tile in the first step of the next, so the last is followed by one that has no rows."""
     tiles = tile_count(batch, order, config)
     issued, retired, taken = 0, 0, 0

@@ -141,7 +141,9 @@ def hide(s: gl.tensor, lo: gl.tensor, hi: gl.tensor, words: gl.tensor, holes: gl
 def any_row(flag: gl.tensor, board: gl.shared_memory_descriptor) -> gl.tensor:
     """Whether any lane's `flag` is set, as a scalar. `board` is the warpgroup's own: see `replicate`."""
     board.store(flag.to(gl.int8).reshape([256]))
-    EVERY_WARP: gl.constexpr = gl.DistributedLinearLayout([[1], [2], [4]], [[8], [16], [32], [64], [128]], [[0], [0]], [], [256])
+    EVERY_WARP: gl.constexpr = gl.DistributedLinearLayout(
+        [[1], [2], [4]], [[8], [16], [32], [64], [128]], [[0], [0]], [], [256]
+    )
     return gl.reduce_or(board.load(EVERY_WARP).to(gl.int32), 0) != 0
 
 

@@ -60,7 +60,9 @@ def portable_attention(x: Tensors, batch: Batch, how: Scoring, grid: Grid, confi
             tl.debug_barrier()
             only = owner_of(batch, tile, token)
             # The minimum is 0, but the compiler cannot tell, so the first attempt keeps no register for this one.
-            attend(x, batch, how, grid, locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config), only, config)
+            attend(
+                x, batch, how, grid, locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config), only, config
+            )
             token = sequence(batch, only).q_start + sequence(batch, only).rows
 
 

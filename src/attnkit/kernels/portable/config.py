@@ -15,7 +15,7 @@ FEW_ROWS = 16
 SHORT_ROWS = 512
 WIDEST = 256
 """Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
-MIN_SPLIT_KEYS = 256
+MIN_SPLIT_KEYS = 128
 WORKSPACE_BYTES = 48 << 20
 
 
@@ -32,8 +32,8 @@ class Config:
     width: int
     """The padded head dim, or a slice of it."""
     v_width: int
-    precision: str = "ieee"
-    registers: int | None = None
+    precision: str
+    registers: int | None
 
 
 def _padded(dim: int) -> int:
@@ -45,15 +45,21 @@ def configs(problem: Problem, target: Hardware) -> Iterator[Config]:
     dim, v_dim, item = problem.q.shape[3], problem.v.shape[3], problem.q.dtype.itemsize
     width, v_width = _padded(dim) if dim <= WIDEST else 64, min(_padded(v_dim), WIDEST)
     widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
+    single, registers = problem.q.dtype == torch.float32, None
     if rows <= FEW_ROWS:
-        tile = (16, 64, 3, 4)
-    elif problem.q.dtype == torch.float32:
-        tile = (64 if widest <= 64 else 32, 32, 2, 4)
+        tile = (16, 32 if single else 64, 3, 4)
+    elif single:
+        tile = (64 if widest <= 128 else 32, 32, 2, 4)
     elif rows <= SHORT_ROWS or widest > 128 or dim > WIDEST:
-        tile = (64, 64 if widest <= 128 else 32, 2, 4)
+        tile = (64, 32, 3, 4)
+        # Short sequences are bound by memory latency, so blocks in flight count for more than registers.
+        if target.arch == 90 and dim <= WIDEST and not problem.specs.keys() & {"bias", "mask"}:
+            registers = {64: 96, 128: 168}.get(max(widest, 64))
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
-    config = Config(*tile, problem.group, dim, v_dim, width, v_width)
+    # Six bfloat16 products keep all 24 bits of a float32 one, at four times the speed of NVIDIA's scalar units.
+    precision = "bf16x6" if single and target.vendor == "cuda" else "ieee"
+    config = Config(*tile, problem.group, dim, v_dim, width, v_width, precision, registers)
     if target.vendor == "hip":
         config = replace(config, stages=2)
     for smaller in (

@@ -1,0 +1,46 @@
+"""Every kernel compiles for its targets, and fits them. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+TESTS = Path(__file__).parent
+OTHER_TRITONS = sorted((TESTS.parent / ".venv" / "tritons").glob("*"))
+"""`make test` puts the oldest and the newest supported release here."""
+
+
+def compiled(family, card, triton=None):
+    path = [triton, TESTS.parent / "src", os.environ.get("PYTHONPATH")]
+    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(str(x) for x in path if x)}
+    done = subprocess.run(
+        [sys.executable, TESTS / "compile_kernels.py", family, card], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(kernels) >= 8
+    assert all(kernel["spare_shared"] >= 0 for kernel in kernels), kernels
+    return kernels
+
+
+@pytest.mark.parametrize("card", ["sm80", "sm89", "sm90", "sm100", "sm120", "gfx942"])
+def test_portable_kernels_fit_each_card(card):
+    compiled("portable", card)
+
+
+@pytest.mark.parametrize("triton", OTHER_TRITONS, ids=lambda path: path.name)
+def test_portable_kernels_on_other_releases(triton):
+    compiled("portable", "sm90", triton)
+
+
+@pytest.mark.parametrize("triton", OTHER_TRITONS or [None], ids=lambda path: path.name if path else "installed")
+def test_hopper_kernel(triton):
+    for kernel in compiled("hopper", "sm90", triton):
+        # ptxas follows every product with a wait when it cannot prove them safe to overlap, which halves the speed.
+        assert kernel["waits"] <= 4, kernel
+        assert kernel["spills"] <= 16, kernel
+        assert kernel["fixed_barriers"] == ["0x1"], kernel

@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_right
+
+import attnkit
+from attnkit import selection
+from attnkit.checks import describe
+from attnkit.hardware import Hardware
+from attnkit.problem import Spec
+
+H100, A100 = Hardware("cuda", 90, 132, 227 << 10), Hardware("cuda", 80, 108, 163 << 10)
+SOURCE = str(Path(attnkit.__file__).parent.parent)
+
+
+def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, aligned=True, **options):
+    for module in ("attnkit.hardware", "attnkit.backend.hopper", "attnkit.backend.triton"):
+        monkeypatch.setattr(sys.modules[module], "hardware", lambda device: card)
+    device = torch.device("cuda", 0)
+    if sequences:
+        options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], Spec.new((sequences + 1,), torch.int32, device))
+    q, k = Spec.new(q, dtype, device)._replace(aligned=aligned), Spec.new(k or q, dtype, device)
+    return selection.choose(describe({"q": q, "k": k, "v": k, **options}))
+
+
+@pytest.mark.parametrize(
+    ("card", "call", "backend", "why_not_hopper"),
+    [
+        (H100, {"q": (2, 4096, 8, 128)}, "hopper", None),
+        (H100, {"q": (65536, 8, 128), "sequences": 32}, "hopper", None),
+        (H100, {"q": (65536, 8, 64), "sequences": 2048}, "triton", "leave much of each empty"),
+        (H100, {"q": (4, 1, 8, 128), "k": (4, 4096, 8, 128)}, "triton", "leave much of each empty"),
+        (H100, {"q": (1, 128, 8, 128), "k": (1, 32768, 8, 128)}, "triton", "does not split keys"),
+        (H100, {"q": (2, 4096, 8, 128), "dtype": torch.float32}, "triton", "q is torch.float32"),
+        (H100, {"q": (2, 4096, 8, 512)}, "triton", "head dims up to 256"),
+        (H100, {"q": (2, 4096, 8, 36)}, "triton", "multiple of 8"),
+        (H100, {"q": (2, 4096, 8, 128), "aligned": False}, "triton", "start on 16 bytes"),
+        (H100, {"q": (2, 4096, 8, 128), "backend": "torch"}, "torch", "backend='torch' was asked for"),
+        (H100, {"q": (1, 2**30, 1, 8)}, "torch", "up to 2**30"),
+        (A100, {"q": (2, 4096, 8, 128)}, "triton", "has arch 80"),
+        (A100, {"q": (2, 4096, 8, 128), "backend": "hopper"}, None, "has arch 80"),
+        ("Triton does not import", {"q": (2, 4096, 8, 128)}, "torch", "Triton does not import"),
+    ],
+)
+def test_choices_on_cards_that_are_not_here(monkeypatch, card, call, backend, why_not_hopper):
+    explanation = choice(monkeypatch, card, **call)
+    assert explanation.backend == backend
+    assert explanation.rejected.keys() == attnkit.backends().keys() - {backend}
+    assert why_not_hopper is None or why_not_hopper in explanation.rejected["hopper"]
+
+
+def test_a_key_padding_mask_stays_on_the_fast_path(monkeypatch):
+    mask = Spec.new((2, 1, 1, 4096), torch.bool, torch.device("cuda", 0))
+    assert choice(monkeypatch, H100, (2, 4096, 8, 128), mask=mask).backend == "hopper"
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_auto_on_the_cpu(batch):
+    q, k, v = torch.randn(3, batch, 9, 2, 16)
+    assert_right(*attnkit.attention(q, k, v, return_lse=True), q, k, v)
+    text = str(attnkit.explain(q, k, v))
+    assert text.startswith("backend: torch\n  not hopper: needs a Hopper GPU") and "not triton" in text
+
+
+def test_backends_lists_what_each_can_do():
+    listed = attnkit.backends()
+    assert list(listed) == ["hopper", "triton", "torch"] and listed["torch"]["available"]
+    assert all(facts["available"] == (facts["reason"] is None) for facts in listed.values())
+    assert torch.float32 not in listed["hopper"]["dtypes"] and "sinks" in listed["hopper"]["options"]
+
+
+def test_a_plan_is_kept_but_never_used_for_another_call():
+    q = torch.randn(1, 6, 2, 8)
+    attnkit.attention(q, q, q, window=[2, 0])
+    misses = selection.plan.cache_info().misses
+    attnkit.attention(q + 1, q, q, window=(2, 0))
+    assert selection.plan.cache_info().misses == misses
+    strided = q.transpose(1, 2).contiguous().transpose(1, 2)
+    assert_right(*attnkit.attention(strided, q, q, window=(2, 0), return_lse=True), q, q, q, window=(2, 0))
+    assert selection.plan.cache_info().misses == misses + 1
+
+
+def python(code):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": SOURCE}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def test_it_runs_without_triton():
+    printed = python(
+        "import sys; sys.modules['triton'] = None\n"
+        "import torch, attnkit\n"
+        "x = torch.ones(1, 4, 2, 8, device=attnkit.hardware.default_device())\n"
+        "print(attnkit.merge([attnkit.attention(x, x, x, softcap=3.0, return_lse=True)])[0].mean().item())\n"
+        "print(attnkit.backends()['triton']['reason'])"
+    )
+    assert printed.startswith("1.0\nTriton does not import")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+@pytest.mark.parametrize("extra", ["", "softcap=30.0"])
+def test_a_long_window_on_the_cpu_takes_little_memory(extra):
+    printed = python(
+        "import resource, torch, attnkit\n"
+        "q, k, v = torch.randn(3, 1, 32768, 8, 64)\n"
+        "before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss\n"
+        f"attnkit.attention(q, k, v, causal=True, window=(1024, 0), sinks=torch.zeros(8), {extra})\n"
+        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)"
+    )
+    assert int(printed) * 1024 < 0.4e9
