@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...problem import FAR, Problem, Spec
 
-SHARED_BYTES = 224 * 1024
-"""For tiles. The other 3 KiB hold the barriers and the work queue."""
+SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,10 @@ class Config:
         return 64 * self.warpgroups
 
     @property
+    def all_held(self) -> bool:
+        return self.hold_q and len(self.qk_parts) == 1
+
+    @property
     def out_parts(self) -> tuple[int, ...]:
         return (self.v_parts[0] // (1 + self.halve_out), *self.v_parts[1:])
 
@@ -49,7 +52,9 @@ class Config:
     @property
     def shared_bytes(self) -> int:
         dim, v_dim = sum(self.qk_parts), sum(self.v_parts)
-        return 2 * (self.rows * (self.q_stages * dim + sum(self.out_parts)) + self.stages * self.keys * (dim + v_dim))
+        tiles = self.rows * (self.q_stages * dim + sum(self.out_parts)) + self.stages * self.keys * (dim + v_dim)
+        barriers_and_queue = 1024 * (1 + self.warpgroups)
+        return 2 * tiles + barriers_and_queue
 
 
 def plane_stride(spec: Spec) -> int:
@@ -75,6 +80,8 @@ def _parts(dim: int) -> tuple[int, ...]:
 def configure(problem: Problem) -> Config:
     qk_parts, v_parts = _parts(problem.q.shape[3]), _parts(problem.v.shape[3])
     dim, v_dim = sum(qk_parts), sum(v_parts)
+    # One product 128 wide is faster than one of 64 and one of 32.
+    v_parts = (128,) if v_dim == 96 else v_parts
     pairwise = "bias" in problem.specs or ("mask" in problem.specs and not problem.pads_keys)
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
     ragged = problem.packed or min(problem.left, problem.right) < FAR or "q_lens" in problem.specs
@@ -83,9 +90,7 @@ def configure(problem: Problem) -> Config:
         config = Config(qk_parts, v_parts, 4 if four else 3, 64, hold_q=False, overlap=not four)
     else:
         wide = v_dim > 128 or dim > 192
-        # One product 128 wide is faster than one of 64 and one of 32.
-        v_parts = (128,) if v_dim == 96 else v_parts
         config = Config(qk_parts, v_parts, 2, 64 if wide or pairwise else 128, hold_q=not wide, overlap=True)
-    deepest = 512 // config.keys
+    deepest = 6 if config.keys == 64 else 4
     choices = [replace(config, stages=n, q_stages=q) for n in (deepest, 4, 3, 2) for q in (2, 1)]
     return next(c for c in (*choices, replace(config, halve_out=True)) if c.shared_bytes <= SHARED_BYTES)

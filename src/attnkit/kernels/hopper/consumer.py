@@ -54,35 +54,51 @@ class State(NamedTuple):
     """Steps taken so far: the next item of the K and V rings."""
 
 
+class Query(NamedTuple):
+    parts: Any
+    """In shared memory, or the first of them in registers."""
+    item: Any
+    """In the Q ring."""
+    last: Any
+    """The `State.n` of the last step that reads it."""
+
+
 @gluon.jit
-def start_products(
-    state: State, q: gl.tuple, rings: Rings, group: gl.tensor, config: gl.constexpr
-) -> tuple[gl.tensor, gl.tuple]:
-    """Return this step's scores, with the last step's sums still running."""
+def start_products(state: State, q: Query, team: Team, config: gl.constexpr) -> tuple[gl.tensor, gl.tuple]:
+    """Return this step's scores, and the last step's sums for `end_products`."""
+    rings = team.rings
     wait_full(rings.k, state.n)
     wait_full(rings.v, state.n)
-    take_turn(group)
-    s = start_scores(q, rings.k, state.n)
+    take_turn(team.group)
+    s = start_scores(q.parts, rings.k, state.n)
     sums = start_sums(state.weights, rings.v, state.n, state.sums, state.stale)
-    pass_turn(group, config.warpgroups)
+    pass_turn(team.group, config.warpgroups)
     if config.overlap:
         s = warpgroup_mma_wait(len(sums), deps=[s])
-        release(rings.k, state.n)
     else:
         done = warpgroup_mma_wait(0, deps=(s,) + sums)
         s, sums = done[0], done[1:]
-        release(rings.k, state.n)
+    release(rings.k, state.n)
+    if not config.all_held and state.n == q.last:
+        release(rings.q, q.item)
     return s, sums
 
 
 @gluon.jit
 def end_products(sums: gl.tuple, v: Ring, n: gl.tensor, config: gl.constexpr) -> gl.tuple:
+    """Without overlap they have ended, and V's slot came free with K's."""
     if config.overlap:
         # Already true, but it ends the basic block: otherwise ptxas lifts the next wait above the exponentials.
         wait_full(v, n)
         sums = wait_sums(sums)
         release(v, n)
     return sums
+
+
+@gluon.jit
+def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.tensor:
+    """`weight` in one multiply-add. That rounds reference * unit first, which only extreme scores notice."""
+    return gl.exp2(s * (unit * LOG2E) - (reference * (unit * LOG2E))[:, None])
 
 
 @gluon.jit
@@ -93,13 +109,13 @@ def visible(s: gl.tensor, call: Call, work: Work, rows: gl.tensor, key: gl.tenso
         return hide(s, lo - key, hi - key, None, False)
     else:
         words = key_words(call.batch, work.batch, s.shape[1]) + (key - work.seq.first) // s.shape[1] * 4
-        return hide(s, lo - key, hi - key, words, (work.seq.holes != 0) & (key < work.seq.end))
+        return hide(s, lo - key, hi - key, words, work.seq.holes != 0)
 
 
 @gluon.jit
-def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
+def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
     how = team.call.scoring
-    KEYS: gl.constexpr = state.weights.shape[1]
+    KEYS: gl.constexpr = config.keys
     work = read(team.rings.queue, tile)
     key, row = first_key(work, step, KEYS), work.row + 64 * team.group
     rows = row + gl.arange(0, 64, state.reference.type.layout)
@@ -107,27 +123,31 @@ def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.t
     real = (rows[:, None] < work.seq.q_len) & (keys < work.seq.end)
     bias = pairwise(how.bias, work.batch, work.seq.q_start + rows[:, None], work.head, keys, real)
     mask = pairwise(how.mask, work.batch, work.seq.q_start + rows[:, None], work.head, keys, real)
+    s, sums = start_products(state, q, team, config)
 
-    s, sums = start_products(state, q, team.rings, team.group, config)
-    s = score(s, how, bias, mask)
-    if (
-        (visible_keys(work.seq, row + 63)[0] > key)
-        | (visible_keys(work.seq, row)[1] < key + KEYS)
-        | (work.seq.holes != 0)
-    ):
-        s = visible(s, team.call, work, rows, key)
-    last = gl.where(step == 0, float("-inf"), state.reference)
-    reference = gl.maximum(last, gl.max(s, 1))
+    lo_first, hi_first = visible_keys(work.seq, row)
+    lo_last, hi_last = visible_keys(work.seq, row + 63)
+    sees = (row < work.seq.q_len) & (lo_first < key + KEYS) & (hi_last > key)
+    last = gl.where(step == 0, gl.where(row < work.seq.q_len, float("-inf"), 0.0), state.reference)
+    reference = last
+    if sees:
+        s = score(s, how, bias, mask)
+        if (lo_last > key) | (hi_first < key + KEYS) | (work.seq.holes != 0):
+            s = visible(s, team.call, work, rows, key)
+        reference = gl.maximum(last, gl.max(s, 1))
+    sums = end_products(sums, team.rings.v, state.n, config)
     base = finite(reference)
     fade = weight(last, base, how.unit)
-    if how.bias is not None or work.careful != 0:
-        # One multiply-add rounds reference * unit first, which only extreme scores notice.
-        keep_branch()
-        s, base = s - base[:, None], gl.zeros_like(base)
-    e = quick_weights(s, base, how.unit)
-    total = lane_sums(e)
-    sums = end_products(sums, team.rings.v, state.n, config)
-    weights = pack(e, team.rings.v.parts[0].dtype)
+    if sees:
+        # With holes too, so that a second attempt to scrub V gives the bits that clean values would.
+        if how.bias is not None or (work.careful | work.seq.holes) != 0:
+            keep_branch()
+            s, base = s - base[:, None], gl.zeros_like(base)
+        e = quick_weights(s, base, how.unit)
+        weights, total = pack(e, team.rings.v.parts[0].dtype), lane_sums(e)
+    else:
+        weights, total = gl.zeros_like(state.weights), gl.zeros_like(state.total)
+
     if step == 0:
         if tile > 0:
             sums = epilogue(state.reference, state.total, sums, team.call, team.out, team.rings, tile - 1, team.group)
@@ -138,14 +158,9 @@ def edge_step(state: State, q: gl.tuple, team: Team, tile: gl.tensor, step: gl.t
 
 
 @gluon.jit
-def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.tensor:
-    return gl.exp2(s * (unit * LOG2E) - (reference * (unit * LOG2E))[:, None])
-
-
-@gluon.jit
-def inner_step(state: State, q: gl.tuple, team: Team, config: gl.constexpr) -> State:
+def inner_step(state: State, q: Query, team: Team, config: gl.constexpr) -> State:
     how = team.call.scoring
-    s, sums = start_products(state, q, team.rings, team.group, config)
+    s, sums = start_products(state, q, team, config)
     e = quick_weights(rescaled(s, how), state.reference, how.unit)
     added = lane_sums(e)
     reference, total = state.reference, state.total + added
@@ -163,35 +178,36 @@ def inner_step(state: State, q: gl.tuple, team: Team, config: gl.constexpr) -> S
 
 
 @gluon.jit
+def take_query(ring: Ring, item: gl.tensor, last: gl.tensor, config: gl.constexpr) -> Query:
+    wait_full(ring, item)
+    parts = [buffer.index(slot(ring, item)) for buffer in ring.parts]
+    if config.hold_q:
+        parts = (parts[0].load(operand(config.keys)),) + parts[1:]
+    if config.all_held:
+        release(ring, item)
+    return Query(parts, item, last)
+
+
+@gluon.jit
 def consumer(team: Team, config: gl.constexpr) -> None:
     rings = team.rings
-    q_ring = rings.q
-    KEYS: gl.constexpr = config.keys
-    ALL_HELD: gl.constexpr = config.hold_q and len(q_ring.parts) == 1
     PAIRWISE: gl.constexpr = team.call.scoring.bias is not None or team.call.scoring.mask is not None
     if team.group == config.warpgroups - 1:
         pass_turn(team.group, config.warpgroups)
-    blank = zeros(KEYS)
+    blank = zeros(config.keys)
     sums = [zeros(part.shape[2]) for part in rings.v.parts]
     reference = gl.zeros([64], gl.float32, gl.SliceLayout(1, blank.type.layout))
     state = State(blank.to(gl.int32), reference, lane_sums(blank), sums, True, 0)
     tile = 0
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
-        item = tile * config.warpgroups + team.group
-        wait_full(q_ring, item)
-        q = [buffer.index(slot(q_ring, item)) for buffer in q_ring.parts]
-        if config.hold_q:
-            q = (q[0].load(operand(KEYS)),) + q[1:]
-        if ALL_HELD:
-            release(q_ring, item)
+        q = take_query(rings.q, tile * config.warpgroups + team.group, state.n + work.steps - 1, config)
         for step in range(work.steps if PAIRWISE else work.edges):
             state = edge_step(state, q, team, tile, step, config)
         if not PAIRWISE:
             for _step in range(work.edges, work.steps):
                 state = inner_step(state, q, team, config)
-        if not ALL_HELD:
-            release(q_ring, item)
         tile += 1
+    # The block must not end under a copy in flight.
     wait_full(rings.v, state.n)
     tma.store_wait(0)

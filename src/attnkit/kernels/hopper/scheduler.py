@@ -79,8 +79,8 @@ def describe(
         head, block = place(number - first, order.heads, blocks, order.tail - later)
         index = number * 0
     row = gl.where(rowless, seq.rows, block * config.rows)
-    steps, edges, start, anchor = walk(seq, row, careful, config)
-    return Work(steps, edges, start, anchor, index, head, row, careful, number, seq)
+    steps, edges, right, anchor = walk(seq, row, careful, config)
+    return Work(steps, edges, right, anchor, index, head, row, careful, number, seq)
 
 
 @gluon.jit

@@ -16,8 +16,8 @@ class Work(NamedTuple):
     """Key tiles to walk. 0 tells the warps to stop."""
     edges: Any
     """The first `edges` steps mask their scores and keep the maximum. All rows see all of the rest."""
-    start: Any
-    """Step j takes tile (start + j) % steps, which puts the right edge first and the left edge next."""
+    right: Any
+    """Of those, the steps at the right edge, which come first."""
     anchor: Any
     """The first key of tile 0."""
     batch: Any
@@ -37,7 +37,7 @@ QUEUE_SLOTS = gl.constexpr(4)
 
 @gluon.jit
 def walk(seq: Sequence, row: gl.tensor, careful: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """(steps, edges, start, anchor). Rows that see nothing still take one step, to write their zeros."""
+    """(steps, edges, right, anchor). Rows that see nothing still take one step, to write their zeros."""
     KEYS: gl.constexpr = config.keys
     lo_first, hi_first = visible_keys(seq, row)
     lo_last, hi_last = visible_keys(seq, gl.minimum(row + config.rows, seq.q_len) - 1)
@@ -47,13 +47,15 @@ def walk(seq: Sequence, row: gl.tensor, careful: gl.tensor, config: gl.constexpr
     # The tile of key hi_first - 1 is always an edge: all rows see that key, so each gets a finite reference.
     inner_start, inner_stop = (lo_last - anchor + KEYS - 1) // KEYS, (hi_first - 1 - anchor) // KEYS
     inner = gl.where(idle | ((careful | seq.holes) != 0), 0, gl.maximum(inner_stop - inner_start, 0))
-    return steps, steps - inner, gl.where(inner > 0, inner_stop, 0), gl.where(idle, seq.end, anchor)
+    return steps, steps - inner, steps - gl.where(inner > 0, inner_stop, 0), gl.where(idle, seq.end, anchor)
 
 
 @gluon.jit
 def first_key(work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    tile = work.start + step
-    return work.anchor + gl.where(tile < work.steps, tile, tile - work.steps) * KEYS
+    """Tiles go from right to left: when causal, neighbouring rows then want a tile soon after one another."""
+    past_left = gl.where(step < work.edges, 0, work.edges - work.right)
+    at_left = (step >= work.right) & (step < work.edges)
+    return work.anchor + gl.where(at_left, step - work.right, work.steps - 1 - step + past_left) * KEYS
 
 
 @gluon.jit
