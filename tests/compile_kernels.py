@@ -66,6 +66,7 @@ PROBLEMS = {
         "128 float16": problem(128, dtype=FP16),
         "192/128 packed": problem(192, 128, packed=True),
         "256": problem(256),
+        "unaligned bias": problem(64, bias=spec(2048, 2048)._replace(aligned=False)),
         "key mask": problem(96, **KEY_MASK),
         "everything": problem(128, **EVERYTHING),
     },
@@ -92,10 +93,10 @@ def main(family, card):
         from attnkit.kernels.portable.kernel import program
         from attnkit.kernels.portable.merge import merging_pairs
 
-        merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 3, CARDS[card]).compile()
+        assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 3, BF16, CARDS[card]).launches[0].fits()
     for name, each in PROBLEMS[family].items():
         built = program(each, CARDS[card])
-        kernels = [launch.compile() for launch in built.launches + built.spares]
+        kernels = [launch.compiled for launch in built.launches + built.spares]
         shared = max(kernel.metadata.shared for kernel in kernels)
         report = machine_code(kernels[-1]) if family == "hopper" else {}
         print(json.dumps({"name": name, "spare_shared": CARDS[card].shared_bytes - shared, **report}), flush=True)

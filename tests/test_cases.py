@@ -92,6 +92,17 @@ def test_bias_and_mask_broadcast(run, shape):
     run.check(q, k, v, mask=run.randn(*shape) > -0.3)
 
 
+@pytest.mark.parametrize(("dim", "dtype"), [(64, FP16), (64, FP32), (128, BF16), (192, FP16), (256, FP16)], ids=str)
+def test_a_bias_and_mask_whose_rows_load_in_whole_vectors(run, dim, dtype):
+    q, k, v = run.dense(150, 304, dim=dim, **GROUPED)
+    bias, mask = run.randn(1, 4, 150, 320, dtype=dtype)[..., 16:], run.randn(2, 1, 150, 304) > -1
+    run.check(q, k, v, bias=bias, window=(101, 30))
+    run.check(q, k, v, mask=mask, q_lens=run.ints([150, 7]), kv_lens=run.ints([299, 1]), causal=True)
+    run.check(q, k, v, bias=bias[:, :, :1], mask=mask[0, 0])
+    q, k, v, offsets = run.packed([140, 1, 9], [301, 20, 0], dim=dim, heads=4, kv_heads=2)
+    run.check(q, k, v, **offsets, bias=bias[0].transpose(0, 1), window=(37, None))
+
+
 @pytest.mark.parametrize("shape", [(101, 4, 150), (101, 1, 160), (4, 150), (150,), (101, 4, 1)], ids=str)
 def test_packed_bias_and_mask_count_keys_within_each_sequence(run, shape):
     q, k, v, offsets = run.packed([30, 1, 70], [150, 20, 70], heads=4, kv_heads=2)

@@ -39,6 +39,7 @@ def test_a_hidden_first_tile_under_low_scores(run, hidden, dtype):
     mask = step(*hidden, 1).to(run.device) == 0
     q, k, v = lifted(run, torch.full((KEYS,), -200.0), dtype)
     run.check(q, k, v, mask=mask)
+    run.check(q, k, v, mask=mask, causal=True)
     run.check(q, k, v, mask=mask.repeat(200, 1))
 
 

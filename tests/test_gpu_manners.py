@@ -206,4 +206,4 @@ def test_new_lengths_compile_nothing(monkeypatch, family, decode, prefill):
 
     steps = kernels((1, n) for n in range(1, 2001))
     assert len(steps[0]) == decode and all(step == steps[0] for step in steps)
-    assert len(set().union(*kernels((n, n) for n in range(1, 2001, 10)))) == prefill
+    assert len(set().union(*kernels((n, n) for n in range(1, 4001, 20)))) == prefill

@@ -50,6 +50,14 @@ def test_under_a_key_padding_mask(run, garbage, dim, causal, dtype):
     assert_unmoved(run, (q, k, v), (q, *dirty), mask=mask[:, None, None], causal=causal)
 
 
+def test_left_padding_beside_a_bias(run, garbage):
+    q, k, v = run.dense(70, 160, batch=2)
+    mask = torch.arange(160, device=run.device) >= run.ints([[21], [32]])
+    bias = run.randn(2, 1, 70, 160)
+    dirty = [x.masked_fill(~mask[..., None, None], garbage) for x in (k, v)]
+    assert_unmoved(run, (q, k, v), (q, *dirty), mask=mask[:, None, None], bias=bias)
+
+
 def test_past_the_last_offset(run, garbage):
     *clean, offsets = run.packed([14, 130], tail=48)
     dirty = [torch.cat([x[:144], torch.full_like(x[144:], garbage)]) for x in clean]

@@ -16,14 +16,7 @@ def merge(request):
     if torch.cuda.is_available():
         return lambda parts: tuple(x.cpu() for x in attnkit.merge([(out.cuda(), lse.cuda()) for out, lse in parts]))
     pytest.importorskip("triton")
-
-    def interpreted(parts):
-        outs, lses = map(list, zip(*parts, strict=True))
-        out, lse = attnkit.partial._outputs(outs, lses)
-        assert attnkit.partial._fused(out, lse, outs, lses)
-        return out, lse
-
-    return interpreted
+    return lambda parts: attnkit.partial._fused(*zip(*parts, strict=True))
 
 
 def part(value, lse, dtype=torch.float16):

@@ -35,6 +35,7 @@ def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, a
         (H100, {"q": (65536, 8, 64), "sequences": 2048}, "triton", "leave much of each empty"),
         (H100, {"q": (4, 1, 8, 128), "k": (4, 4096, 8, 128)}, "triton", "leave much of each empty"),
         (H100, {"q": (1, 128, 8, 128), "k": (1, 32768, 8, 128)}, "triton", "does not split keys"),
+        (H100, {"q": (1, 512, 8, 64)}, "triton", "most of the GPU idle"),
         (H100, {"q": (2, 4096, 8, 128), "dtype": torch.float32}, "triton", "q is torch.float32"),
         (H100, {"q": (2, 4096, 8, 512)}, "triton", "head dims up to 256"),
         (H100, {"q": (2, 4096, 8, 36)}, "triton", "multiple of 8"),

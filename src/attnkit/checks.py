@@ -46,9 +46,11 @@ def describe(arguments: dict[str, Any]) -> Problem:
             specs[name] = _pairwise(_tensor(arguments, name, dtypes), name, q, k)
 
     out_shape, lse_shape = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, q_size)
-    specs["out"] = _out(arguments, out_shape, q).as_tokens()
+    outputs = {} if "out" in arguments else {"out": Spec.new(out_shape, q.dtype, q.device)}
+    specs["out"] = (outputs.get("out") or _out(arguments, out_shape, q)).as_tokens()
     if check_flag(arguments, "return_lse"):
-        specs["lse"] = Spec.new(lse_shape, torch.float32, q.device).as_rows()
+        outputs["lse"] = Spec.new(lse_shape, torch.float32, q.device)
+        specs["lse"] = outputs["lse"].as_rows()
 
     left, right = _window(arguments.get("window", (None, None)))
     right = 0 if check_flag(arguments, "causal") else right
@@ -63,8 +65,7 @@ def describe(arguments: dict[str, Any]) -> Problem:
         raise ValueError(f"softcap must be positive, or 0 or None for no cap; got {softcap}")
     return Problem(
         specs=specs,
-        out_shape=out_shape,
-        lse_shape=lse_shape,
+        outputs=outputs,
         sequences=sequences,
         scale=_number(arguments, "scale", dim**-0.5),
         softcap=softcap or None,
@@ -161,8 +162,6 @@ def _pairwise(spec: Spec, name: str, q: Spec, k: Spec) -> Spec:
 
 
 def _out(arguments: dict[str, Any], shape: tuple[int, ...], q: Spec) -> Spec:
-    if "out" not in arguments:
-        return Spec.new(shape, q.dtype, q.device)
     out = _tensor(arguments, "out", (q.dtype,))
     if out.shape != shape:
         raise ValueError(f"out must have shape {list(shape)}; got {list(out.shape)}")

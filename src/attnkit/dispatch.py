@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .backend.base import Run
 from .checks import check_flag, check_names
-from .forward_only import forward_only, traced
+from .forward_only import forward_only, needs_grad
 from .problem import Result, Tensors
 from .selection import plan, problem_of, signature
 
@@ -16,11 +17,19 @@ _TENSORS = ("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", 
 
 
 def dispatch(arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
-    out, lse = _through_operator(arguments) if traced(arguments.values()) else _run(arguments)
+    if torch.compiler.is_compiling():
+        # The operator checks the rest when it runs, but its schema would drop or convert these.
+        check_names([name for name in arguments if name not in _TENSORS])
+        check_flag(arguments, "causal")
+        check_flag(arguments, "return_lse")
+        out, lse = _through_operator(arguments)
+    else:
+        run, tensors = _planned(arguments)
+        out, lse = _through_operator(arguments) if needs_grad(tensors.values()) else run(tensors)
     return out if lse is None else (out, lse)
 
 
-def _run(arguments: dict[str, Any]) -> Result:
+def _planned(arguments: dict[str, Any]) -> tuple[Run, Tensors]:
     key, tensors = signature(arguments)
     try:
         run = plan(key)
@@ -29,7 +38,7 @@ def _run(arguments: dict[str, Any]) -> Result:
         raise
     if "out" in tensors:
         _check_apart(tensors)
-    return run(tensors)
+    return run, tensors
 
 
 def _check_apart(tensors: Tensors) -> None:
@@ -56,16 +65,6 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _through_operator(arguments: dict[str, Any]) -> Result:
-    if torch.compiler.is_compiling():
-        # The operator checks the rest when it runs, but its schema would drop or convert these.
-        check_names([name for name in arguments if name not in _TENSORS])
-        check_flag(arguments, "causal")
-        check_flag(arguments, "return_lse")
-    else:
-        key, tensors = signature(arguments)
-        problem_of(key)
-        if "out" in tensors:
-            _check_apart(tensors)
     get = arguments.get
     offset, return_lse, given = get("q_offset"), bool(get("return_lse")), get("out")
     shared_offset = None if isinstance(offset, Tensor) else offset
@@ -114,8 +113,9 @@ def _attention(
     arguments = dict(locals())
     if arguments.pop("q_offsets") is not None:
         arguments["q_offset"] = q_offsets
+    run, tensors = _planned(arguments)
     with torch.no_grad():
-        out, lse = _run(arguments)
+        out, lse = run(tensors)
     return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 

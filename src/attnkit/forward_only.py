@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_requires_grad = attrgetter("requires_grad")
 
-def traced(values: Iterable[object]) -> bool:
-    """Whether a compiler or autograd must see the call. An operator costs too much to go through otherwise."""
-    if torch.compiler.is_compiling():
-        return True
-    if torch.is_grad_enabled():
-        for x in values:
-            if isinstance(x, Tensor) and x.requires_grad:
-                return True
-    return False
+
+def needs_grad(tensors: Iterable[Tensor]) -> bool:
+    """Whether autograd must see the call. An operator costs too much to go through otherwise."""
+    return torch.is_grad_enabled() and any(map(_requires_grad, tensors))
 
 
 @torch.library.custom_op("attnkit::no_backward", mutates_args=())

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .backend.base import Run
 from .checks import FLOATS
-from .forward_only import forward_only, traced
+from .forward_only import forward_only, needs_grad
 from .hardware import hardware
 from .kernels.eager.softmax import Running
-from .problem import Spec, Tensors
+from .problem import Spec
 
 FUSED_PARTS = 8
 """The kernel is compiled for each number of parts, so longer lists go through torch."""
@@ -25,7 +27,8 @@ def merge(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     -inf is the identity. Give `sinks` to one part only. The output has the widest of the parts' dtypes.
     """
     outs, lses = _checked(list(parts))
-    return _operator(outs, lses) if traced(outs + lses) else _merge(outs, lses)
+    traced = torch.compiler.is_compiling() or needs_grad(outs + lses)
+    return _operator(outs, lses) if traced else _merge(outs, lses)
 
 
 def _checked(parts: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
@@ -50,44 +53,41 @@ def _checked(parts: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Ten
     return [out for out, _ in parts], [lse for _, lse in parts]
 
 
+def _widest(outs: list[Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, (out.dtype for out in outs))
+
+
 def _outputs(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
-    dtype = functools.reduce(torch.promote_types, (out.dtype for out in outs))
-    return outs[0].new_empty(outs[0].shape, dtype=dtype), lses[0].new_empty(lses[0].shape)
+    return outs[0].new_empty(outs[0].shape, dtype=_widest(outs)), lses[0].new_empty(lses[0].shape)
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    if outs[0].is_cuda and (result := _fused(outs, lses)):
+        return result
     out, lse = _outputs(outs, lses)
-    if out.is_cuda and _fused(out, lse, outs, lses):
-        return out, lse
     dtype = torch.promote_types(out.dtype, torch.float32)
     states = (Running.finished(x, rows.mT[..., None].to(dtype)) for x, rows in zip(outs, lses, strict=True))
     merged, rows = functools.reduce(Running.join, states).finish()
     return out.copy_(merged), lse.copy_(rows[..., 0].mT)
 
 
-def _fused(out: Tensor, lse: Tensor, outs: list[Tensor], lses: list[Tensor]) -> bool:
-    """Merge in one launch if the kernel can, and say whether it did."""
-    if out.numel() == 0 or out.dtype == torch.float64 or len(outs) > FUSED_PARTS:
-        return False
-    tensors = {"out": out, "lse": lse}
+def _fused(outs: list[Tensor], lses: list[Tensor]) -> Any:
+    """The result from one launch, or None if the kernel cannot give it."""
+    tensors = {}
     for i, part in enumerate(zip(outs, lses, strict=True)):
         tensors[f"out{i}"], tensors[f"lse{i}"] = part
-    launch = _launch(tuple(map(Spec.of, tensors.values())))
-    if launch is not None:
-        launch(tensors)
-    return launch is not None
+    run = _plan(tuple(map(Spec.of, tensors.values())), _widest(outs))
+    return run and run(tensors)
 
 
 @functools.lru_cache(maxsize=256)
-def _launch(specs: tuple[Spec, ...]) -> Callable[[Tensors], None] | None:
+def _plan(specs: tuple[Spec, ...], dtype: torch.dtype) -> Run | None:
     target = hardware(specs[0].device)
-    if isinstance(target, str):
+    if isinstance(target, str) or 0 in specs[0].shape or dtype == torch.float64 or len(specs) > 2 * FUSED_PARTS:
         return None
     from .kernels.portable.merge import merging_pairs
 
-    launch = merging_pairs(specs, target)
-    launch.load(specs[0].device)
-    return launch
+    return merging_pairs(specs, dtype, target).load()
 
 
 _operator = torch.library.custom_op("attnkit::merge", _merge, mutates_args=())

@@ -18,6 +18,8 @@ Result = tuple[Tensor, Tensor | None]
 FAR = 1 << 61
 """An unbounded distance, which still adds to an offset within int64."""
 
+ALIGNED_KEYS = 16
+
 
 class Spec(NamedTuple):
     """A tensor without its data. `aligned` says that its address is a multiple of 16 bytes."""
@@ -68,8 +70,8 @@ class Problem:
 
     specs: dict[str, Spec]
     """Each tensor that came, by argument name, with `out` always and `lse` if it is returned."""
-    out_shape: tuple[int, ...]
-    lse_shape: tuple[int, ...]
+    outputs: dict[str, Spec]
+    """Those of `out` and `lse` that the call must allocate, in the layout that it returns."""
     sequences: int
     scale: float
     softcap: float | None
@@ -113,6 +115,18 @@ class Problem:
         return not self.packed and "mask" in self.specs and self.specs["mask"].strides[1:3] == (0, 0)
 
     @property
+    def pairwise(self) -> dict[str, Spec]:
+        """The bias and the mask, unless that only pads keys."""
+        names = ("bias",) if self.pads_keys else ("bias", "mask")
+        return {name: self.specs[name] for name in names if name in self.specs}
+
+    @property
+    def pairwise_aligned(self) -> bool:
+        """Whether there is one, and each can be read ALIGNED_KEYS keys at a time."""
+        specs = self.pairwise.values()
+        return bool(specs) and all(x.vectorized and x.shape[3] % ALIGNED_KEYS == 0 for x in specs)
+
+    @property
     def uniform(self) -> bool:
         """Whether the shapes alone say where every sequence's tokens are."""
         return not (self.packed or self.pads_keys or self.specs.keys() & {"q_lens", "kv_lens", "q_offset"})
@@ -142,9 +156,6 @@ class Problem:
 
     def allocate(self, tensors: Tensors) -> Result:
         """Add the outputs that the caller did not bring to `tensors`, and return them."""
-        q, out, lse = tensors["q"], tensors.get("out"), None
-        if out is None:
-            out = tensors["out"] = q.new_empty(self.out_shape)
-        if "lse" in self.specs:
-            lse = tensors["lse"] = q.new_empty(self.lse_shape, dtype=torch.float32)
-        return out, lse
+        for name, spec in self.outputs.items():
+            tensors[name] = tensors["q"].new_empty(spec.shape, dtype=spec.dtype)
+        return tensors["out"], tensors.get("lse")

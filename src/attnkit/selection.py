@@ -53,12 +53,14 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     key: list[Any] = []
     tensors = {}
     for name, x in arguments.items():
+        if x is None and name in _NAMES:
+            continue
         if isinstance(x, Tensor):
             tensors[name] = x
             key.append((name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15))
         elif isinstance(x, (tuple, list)):
             key.append((name, tuple(x), tuple(map(type, x))))
-        elif x is not None or name not in _NAMES:
+        else:
             # True, 1 and 1.0 are equal as keys, but not all are valid.
             key.append((name, x, type(x)))
     return tuple(key), tensors

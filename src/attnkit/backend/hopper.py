@@ -10,7 +10,6 @@ from ..problem import Problem
 from .base import Backend, Run, too_long
 
 MIN_FILL = 0.7
-MIN_SPLIT_KEYS = 4096
 
 
 class Hopper(Backend):
@@ -37,13 +36,13 @@ class Hopper(Backend):
         return None
 
     def defers(self, problem: Problem) -> str | None:
-        q_len, kv_len = problem.mean_lengths
+        q_len, _ = problem.mean_lengths
         rows = configure(problem).rows
         if q_len <= MIN_FILL * rows:
             return f"its tiles of {rows} rows stay within a sequence, and {q_len:.0f} queries would leave much of each empty"
         tiles = problem.sequences * problem.q.shape[2] * -(-q_len // rows)
-        if kv_len >= MIN_SPLIT_KEYS and 3 * tiles <= usable(problem.q.device).processors:
-            return "it does not split keys, and so few queries would leave most of the GPU idle"
+        if 2 * tiles <= usable(problem.q.device).processors:
+            return f"{tiles:.0f} of its tiles would leave most of the GPU idle, and it does not split keys"
         return None
 
     def plan(self, problem: Problem) -> Run:

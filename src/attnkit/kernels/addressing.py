@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..problem import Problem, Spec
-from .launch import Pointer, Integer
+from .launch import Number, Pointer
 
 
 class View(NamedTuple):
@@ -28,20 +28,20 @@ class Vector(NamedTuple):
 
 
 def view(name: str, spec: Spec | None, *, hinted: bool = False, offset: int = 0) -> View | None:
-    """`hinted` lets the compiler use the alignment. That of a bias or an LSE would change with the lengths."""
+    """`hinted` lets the compiler use the alignment. That of an LSE would change with the lengths."""
     if spec is None:
         return None
     aligned = hinted and spec.vectorized
-    batch, token, head = (Integer(stride, 16 // spec.dtype.itemsize if aligned else 1) for stride in spec.strides[:3])
+    batch, token, head = (Number(stride, 16 // spec.dtype.itemsize if aligned else 1) for stride in spec.strides[:3])
     if hinted and spec.strides[1] < 1 << 22:
         token.type = "i32"  # Offsets within a tile then fit 32 bits, which halves their registers.
-    item = () if spec.strides[3] == 1 else (Integer(spec.strides[3]),)
+    item = () if spec.strides[3] == 1 else (Number(spec.strides[3]),)
     return View(Pointer(name, spec.dtype, aligned, offset), batch, token, head, item)
 
 
 def vector(problem: Problem, name: str) -> Vector | None:
     spec = problem.specs.get(name)
-    return None if spec is None else Vector(Pointer(name, spec.dtype), Integer(spec.strides[0]))
+    return None if spec is None else Vector(Pointer(name, spec.dtype), Number(spec.strides[0]))
 
 
 @triton.jit

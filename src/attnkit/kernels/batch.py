@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..problem import ALIGNED_KEYS
+
 
 class Sequence(NamedTuple):
     """One sequence. Queries and keys are counted from its own start."""
@@ -27,6 +29,7 @@ class Sequence(NamedTuple):
     """Whether a key-padding mask hides a key inside [first, end)."""
 
 
+ALIGNED = tl.constexpr(ALIGNED_KEYS)
 FIELDS = tl.constexpr(len(Sequence._fields))
 
 

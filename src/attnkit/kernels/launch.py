@@ -45,10 +45,10 @@ class Pointer:
 
 
 @dataclass(slots=True)
-class Integer:
+class Number:
     """An argument that the compiler may take to be a multiple of `multiple`. A plain int has 32 bits and no hint."""
 
-    value: int
+    value: float
     multiple: int = 1
     type: str = "i64"
 
@@ -89,36 +89,33 @@ class Launch:
         self._leaves: list[Any] = []
         self.identity = (compiler, function, self._describe(arguments), target, tuple(options.items()))
         """All that the compiled code depends on."""
-        self._start: Callable[..., None] | None = None
 
     def _describe(self, x: Any) -> Any:
         """The kind of each leaf, in the shape of `x`. Gathers the run-time leaves on the way."""
+        if x is None:
+            return None
         if isinstance(x, tuple):
             return _rebuild(x, map(self._describe, x))
-        if x is None or isinstance(x, tl.constexpr):
-            return _Kind("constexpr", constant=None if x is None else x.value)
+        if isinstance(x, tl.constexpr):
+            return _Constant(x.value)
+        if isinstance(x, (int, float)):
+            x = Number(x, type="fp32" if isinstance(x, float) else "i32")
         self._leaves.append(x)
         if isinstance(x, Pointer):
-            return _Kind("*" + TYPES[x.dtype], 16 if x.aligned else 1)
-        if isinstance(x, Integer):
-            return _Kind(x.type, x.multiple)
-        if isinstance(x, TensorMap):
-            return _Kind(x.type)
-        return _Kind("fp32" if isinstance(x, float) else "i32")
+            return f"*{TYPES[x.dtype]} {16 if x.aligned else 1}"
+        return f"{x.type} {x.multiple if isinstance(x, Number) else 1}"
 
-    def compile(self) -> Any:
-        """The compiled kernel. This needs no GPU."""
+    @functools.cached_property
+    def compiled(self) -> Any:
+        """This needs no GPU."""
         return _compile(*self.identity)
 
     def fits(self) -> bool:
-        return self.target.vendor == "interpreter" or self.compile().metadata.shared <= self.target.shared_bytes
+        return self.target.vendor == "interpreter" or self.compiled.metadata.shared <= self.target.shared_bytes
 
-    def load(self, device: torch.device) -> None:
-        """Put the kernel on the device and lay its arguments out."""
-        if self.target.vendor == "interpreter":
-            return
-        kernel = self.compile()
-        maps = iter(getattr(kernel.metadata, "tensordesc_meta", None) or ())
+    def load(self, device: int) -> None:
+        """Put the kernel on the current device, and lay its arguments out."""
+        maps = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
         types: list[str] = []
         values: list[Any] = []
         self._pointers, self._maps = [], []
@@ -129,43 +126,32 @@ class Launch:
                 self._maps.append((len(values), leaf.name, encode))
                 types += ["nvTmaDesc"] + ["i32"] * len(leaf.shape) + ["i64"] * len(leaf.strides)
                 values += [None, *leaf.shape, *leaf.strides]
-                continue
-            if isinstance(leaf, Pointer):
+            elif isinstance(leaf, Pointer):
+                # As a plain integer, which spares the launcher a query to the driver.
                 self._pointers.append((len(values), leaf.name, leaf.offset * leaf.dtype.itemsize))
-            # Addresses go as plain integers, which spares the launcher a query to the driver for each.
-            types.append(
-                leaf.type if isinstance(leaf, Integer) else {Pointer: "u64", float: "fp32", int: "i32"}[type(leaf)]
-            )
-            values.append(leaf.value if isinstance(leaf, Integer) else leaf)
-        with torch.cuda.device(device):
-            start, handle = _load(kernel, tuple(types), device.index)
-        self._values, self._device = values, device.index
-        self._header = (handle, kernel.packed_metadata, None, None, None)
-        self._stream = driver.active.get_current_stream
-        self._start = start
+                types.append("u64")
+                values.append(None)
+            else:
+                types.append(leaf.type)
+                values.append(leaf.value)
+        self._start, self._handle = _load(self.compiled, tuple(types), device)
+        self._values, self._metadata = values, self.compiled.packed_metadata
 
-    def __call__(self, tensors: Tensors) -> None:
-        if self._start is None:
-            self.function[(self.programs,)](*_interpreted(self.arguments, tensors))
-            return
+    def __call__(self, tensors: Tensors, stream: int) -> None:
         values = self._values.copy()
         for at, name, offset in self._pointers:
             values[at] = tensors[name].data_ptr() + offset
         for at, name, encode in self._maps:
             values[at] = encode(tensors[name].data_ptr())
-        previous = torch.cuda._exchange_device(self._device)
-        try:
-            self._start(self.programs, 1, 1, self._stream(self._device), *self._header, *values)
-        finally:
-            if previous != self._device:
-                torch.cuda._maybe_exchange_device(previous)
+        self._start(self.programs, 1, 1, stream, self._handle, self._metadata, None, None, None, *values)
+
+    def interpret(self, tensors: Tensors) -> None:
+        self.function[(self.programs,)](*_interpreted(self.arguments, tensors))
 
 
-@dataclass(frozen=True, slots=True)
-class _Kind:
-    type: str
-    multiple: int = 1
-    constant: Any = None
+@dataclass(frozen=True)
+class _Constant:
+    value: Any
 
 
 def _rebuild(like: Any, items: Iterator[Any]) -> Any:
@@ -181,11 +167,13 @@ def _compile(
     def signature(kind: Any, path: tuple[int, ...]) -> Any:
         if isinstance(kind, tuple):
             return _rebuild(kind, (signature(item, (*path, i)) for i, item in enumerate(kind)))
-        if kind.type == "constexpr":
-            constants[path] = kind.constant
-        elif kind.multiple > 1:
-            hints[path] = [["tt.divisibility", kind.multiple]]
-        return kind.type
+        if not isinstance(kind, str):
+            constants[path] = kind and kind.value
+            return "constexpr"
+        name, multiple = kind.rsplit(" ", 1)
+        if multiple != "1":
+            hints[path] = [["tt.divisibility", int(multiple)]]
+        return name
 
     types = dict(zip(function.arg_names, signature(kinds, ()), strict=True))
     settings = {"enable_fp_fusion": True, "sanitize_overflow": False, **dict(options)}
@@ -207,4 +195,4 @@ def _interpreted(x: Any, tensors: Tensors) -> Any:
     if isinstance(x, Pointer):
         tensor = tensors[x.name].detach()
         return tensor[x.offset :] if x.offset else tensor.view(torch.uint8) if x.dtype == torch.bool else tensor
-    return x.value if isinstance(x, (Integer, tl.constexpr)) else x
+    return x.value if isinstance(x, (Number, tl.constexpr)) else x

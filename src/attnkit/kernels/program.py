@@ -1,38 +1,66 @@
-"""The kernels of one call, in order, with the scratch memory between them."""
+"""The kernels of one call, in order, with the memory that they write."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda
 
-from ..problem import Problem, Result, Tensors
+from ..problem import Result, Spec, Tensors
 from .launch import Launch
 
 
-@dataclass
 class Program:
-    """Scratch memory comes from torch's allocator on every call, which makes it safe across streams and graphs."""
+    """Scratch memory comes from torch's allocator on every call, which makes it safe across streams and graphs.
 
-    problem: Problem
-    launches: list[Launch]
-    scratch: dict[str, tuple[int, torch.dtype]] = field(default_factory=dict)
-    counters: tuple[str, ...] = ()
-    """Names of single int32 values that start at 0."""
-    spares: list[Launch] = field(default_factory=list)
-    """Kernels to compile now, which other lengths will need."""
+    Args:
+        buffers: The outputs and scratch tensors to allocate, by name.
+        zeroed: Those of them that must start at 0.
+        spares: Kernels to compile now, which other lengths will need.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        launches: list[Launch],
+        buffers: dict[str, Spec],
+        zeroed: Iterable[str] = (),
+        spares: Iterable[Launch] = (),
+    ) -> None:
+        self.launches, self.spares = launches, list(spares)
+        self._device, self._zeroed = device.index, tuple(zeroed)
+        self._buffers = [(name, (x.shape, x.strides, x.dtype)) for name, x in buffers.items()]
 
     def load(self) -> Program:
-        for launch in self.launches + self.spares:
-            launch.load(self.problem.q.device)
+        if self._device is not None:
+            with torch.cuda.device(self._device):
+                for launch in self.launches + self.spares:
+                    launch.load(self._device)
         return self
 
     def __call__(self, tensors: Tensors) -> Result:
-        result = self.problem.allocate(tensors)
-        for name, (size, dtype) in self.scratch.items():
-            tensors[name] = tensors["q"].new_empty(size, dtype=dtype)
-        for name in self.counters:
-            tensors[name] = tensors["q"].new_zeros(1, dtype=torch.int32)
+        # These are the calls that torch's compiled code makes. Their public forms take three times as long.
+        device = self._device
+        if device is None:
+            return self._interpret(tensors)
+        previous = torch._C._cuda_exchangeDevice(device)
+        try:
+            for name, layout in self._buffers:
+                tensors[name] = _empty_strided_cuda(*layout)
+            for name in self._zeroed:
+                tensors[name].zero_()
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            for launch in self.launches:
+                launch(tensors, stream)
+        finally:
+            if previous != device:
+                torch._C._cuda_maybeExchangeDevice(previous)
+        return tensors["out"], tensors.get("lse")
+
+    def _interpret(self, tensors: Tensors) -> Result:
+        for name, (shape, _, dtype) in self._buffers:
+            tensors[name] = torch.empty(shape, dtype=dtype)
         for launch in self.launches:
-            launch(tensors)
-        return result
+            launch.interpret(tensors)
+        return tensors["out"], tensors.get("lse")

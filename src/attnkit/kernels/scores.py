@@ -37,8 +37,8 @@ def scoring(problem: Problem, target: Hardware) -> Scoring:
         unit=factor if deferred else 1.0,
         cap_gain=problem.scale / problem.softcap if problem.softcap else None,
         gain=None if deferred else factor,
-        bias=view("bias", problem.specs.get("bias")),
-        mask=None if problem.pads_keys else view("mask", problem.specs.get("mask")),
+        bias=view("bias", problem.pairwise.get("bias"), hinted=problem.pairwise_aligned),
+        mask=view("mask", problem.pairwise.get("mask"), hinted=problem.pairwise_aligned),
         sinks=vector(problem, "sinks"),
         hardware_tanh=1 if target.vendor == "cuda" and problem.q.dtype != torch.float32 else None,
     )

@@ -14,6 +14,8 @@ class Maps(NamedTuple):
     k: Any
     v: Any
     out: Any
+    staged: Any
+    """Those of the bias and mask that TMA brings."""
 
 
 class Rings(NamedTuple):
@@ -23,6 +25,8 @@ class Rings(NamedTuple):
     """Each tile of rows is one item for each consumer."""
     k: Any
     v: Any
+    staged: Any
+    """Its parts are the bias and mask, with a tile for each consumer in each slot. Slots come free with K's."""
     out: Any
     """Not a ring: each consumer's buffer for the way out."""
     boards: Any

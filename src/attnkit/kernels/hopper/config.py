@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from ...problem import FAR, Problem, Spec
 
 SHARED_BYTES = 227 * 1024
@@ -23,6 +25,8 @@ class Config:
     """Q's first part stays in registers, which spares shared memory a read on every step."""
     overlap: bool
     """A consumer exponentiates while its own P·V runs. With four, the others keep the tensor cores busy."""
+    staged_bytes: int = 0
+    """Of bias and mask for each score, if TMA brings them. Otherwise consumers load them element by element."""
     stages: int = 2
     q_stages: int = 1
     halve_out: bool = False
@@ -47,6 +51,8 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For each thread of a consumer, and of a producer."""
+        if self.warpgroups == 2 and not self.hold_q and sum(self.v_parts) <= 128:
+            return 232, 40
         return {2: (240, 24), 3: (160, 32), 4: (112, 32)}[self.warpgroups]
 
     @property
@@ -54,12 +60,12 @@ class Config:
         dim, v_dim = sum(self.qk_parts), sum(self.v_parts)
         tiles = self.rows * (self.q_stages * dim + sum(self.out_parts)) + self.stages * self.keys * (dim + v_dim)
         barriers_and_queue = 1024 * (1 + self.warpgroups)
-        return 2 * tiles + barriers_and_queue
+        return 2 * tiles + self.stages * self.rows * self.keys * self.staged_bytes + barriers_and_queue
 
 
 def plane_stride(spec: Spec) -> int:
     """The stride of the TMA axis that batch and head share."""
-    return math.gcd(spec.strides[0], spec.strides[2]) or 8
+    return math.gcd(spec.strides[0], spec.strides[2]) or 16
 
 
 def unreachable(spec: Spec) -> str | None:
@@ -82,15 +88,28 @@ def configure(problem: Problem) -> Config:
     dim, v_dim = sum(qk_parts), sum(v_parts)
     # One product 128 wide is faster than one of 64 and one of 32.
     v_parts = (128,) if v_dim == 96 else v_parts
-    pairwise = "bias" in problem.specs or ("mask" in problem.specs and not problem.pads_keys)
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
     ragged = problem.packed or min(problem.left, problem.right) < FAR or "q_lens" in problem.specs
-    if max(dim, v_dim) <= 96 and not (ragged or pairwise):
+    if max(dim, v_dim) <= 96 and not (ragged or problem.pairwise):
         four = max(dim, v_dim) <= 64
         config = Config(qk_parts, v_parts, 4 if four else 3, 64, hold_q=False, overlap=not four)
     else:
         wide = v_dim > 128 or dim > 192
-        config = Config(qk_parts, v_parts, 2, 64 if wide or pairwise else 128, hold_q=not wide, overlap=True)
-    deepest = 6 if config.keys == 64 else 4
-    choices = [replace(config, stages=n, q_stages=q) for n in (deepest, 4, 3, 2) for q in (2, 1)]
-    return next(c for c in (*choices, replace(config, halve_out=True)) if c.shared_bytes <= SHARED_BYTES)
+        keys = 64 if wide or problem.pairwise else 128
+        config = Config(qk_parts, v_parts, 2, keys, hold_q=not (wide or problem.pads_keys or problem.pairwise), overlap=True)
+    specs = problem.pairwise.values()
+    if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):
+        staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))
+        longer = replace(staged, keys=128 if max(dim, v_dim) <= 64 else 64)
+        config = _deepest(longer) or _deepest(staged) or config
+    deepest = _deepest(config)
+    assert deepest is not None, "two stages fit for every head dim"
+    return deepest
+
+
+def _deepest(config: Config) -> Config | None:
+    """With as many stages as fit."""
+    depths = (6, 4, 3, 2) if config.keys == 64 else (4, 3, 2)
+    choices = [replace(config, stages=n, q_stages=q) for n in depths for q in (2, 1)]
+    choices.append(replace(config, stages=2, q_stages=1, halve_out=True))
+    return next((choice for choice in choices if choice.shared_bytes <= SHARED_BYTES), None)

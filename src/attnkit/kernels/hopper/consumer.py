@@ -16,15 +16,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from ..batch import key_words, visible_keys
-from ..scores import pairwise, rescaled, score
+from ..batch import visible_keys
+from ..scores import rescaled, score
 from ..softmax import LOG2E, finite, weight
-from .arguments import Call, Rings, Team
+from .arguments import Team
 from .epilogue import epilogue
+from .inputs import bias_and_mask, unpadded
 from .pipeline import Ring, keep_branch, pass_turn, release, slot, take_turn, wait_full
 from .tiles import (
-    accumulator,
     any_row,
+    between,
     hide,
     lane_sums,
     operand,
@@ -35,7 +36,7 @@ from .tiles import (
     wait_sums,
     zeros,
 )
-from .work import Work, first_key, more_work, read
+from .work import CAREFUL, Work, first_key, more_work, read
 
 FP16_LIMIT = gl.constexpr(2.0**12)
 """When a lane's weights in one tile sum past this, fp16 moves its reference up to the maximum."""
@@ -102,27 +103,13 @@ def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def visible(s: gl.tensor, call: Call, work: Work, rows: gl.tensor, key: gl.tensor) -> gl.tensor:
-    # Rows past the length act as the last one, so that they too have a reference.
-    lo, hi = visible_keys(work.seq, gl.minimum(rows, work.seq.q_len - 1))
-    if call.batch.key_bits is None:
-        return hide(s, lo - key, hi - key, None, False)
-    else:
-        words = key_words(call.batch, work.batch, s.shape[1]) + (key - work.seq.first) // s.shape[1] * 4
-        return hide(s, lo - key, hi - key, words, work.seq.holes != 0)
-
-
-@gluon.jit
 def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
     how = team.call.scoring
     KEYS: gl.constexpr = config.keys
     work = read(team.rings.queue, tile)
     key, row = first_key(work, step, KEYS), work.row + 64 * team.group
     rows = row + gl.arange(0, 64, state.reference.type.layout)
-    keys = key + gl.arange(0, KEYS, gl.SliceLayout(0, accumulator(KEYS)))[None, :]
-    real = (rows[:, None] < work.seq.q_len) & (keys < work.seq.end)
-    bias = pairwise(how.bias, work.batch, work.seq.q_start + rows[:, None], work.head, keys, real)
-    mask = pairwise(how.mask, work.batch, work.seq.q_start + rows[:, None], work.head, keys, real)
+    bias, mask = bias_and_mask(team, work, rows, key, state.n, config)
     s, sums = start_products(state, q, team, config)
 
     lo_first, hi_first = visible_keys(work.seq, row)
@@ -133,14 +120,15 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
     if sees:
         s = score(s, how, bias, mask)
         if (lo_last > key) | (hi_first < key + KEYS) | (work.seq.holes != 0):
-            s = visible(s, team.call, work, rows, key)
+            # Rows past the length act as the last one, so that they too have a reference.
+            lo, hi = visible_keys(work.seq, gl.minimum(rows, work.seq.q_len - 1))
+            s = hide(s, between(lo - key, hi - key, state.total) & unpadded(team, work, step, state.total, KEYS))
         reference = gl.maximum(last, gl.max(s, 1))
     sums = end_products(sums, team.rings.v, state.n, config)
     base = finite(reference)
     fade = weight(last, base, how.unit)
     if sees:
-        # With holes too, so that a second attempt to scrub V gives the bits that clean values would.
-        if how.bias is not None or (work.careful | work.seq.holes) != 0:
+        if how.bias is not None or work.attempt == CAREFUL:
             keep_branch()
             s, base = s - base[:, None], gl.zeros_like(base)
         e = quick_weights(s, base, how.unit)
@@ -158,10 +146,14 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
 
 
 @gluon.jit
-def inner_step(state: State, q: Query, team: Team, config: gl.constexpr) -> State:
+def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, config: gl.constexpr) -> State:
     how = team.call.scoring
+    word = unpadded(team, work, step, state.total, config.keys)
     s, sums = start_products(state, q, team, config)
-    e = quick_weights(rescaled(s, how), state.reference, how.unit)
+    s = rescaled(s, how)
+    if team.call.batch.key_bits is not None and work.seq.holes != 0:
+        s = hide(s, word)
+    e = quick_weights(s, state.reference, how.unit)
     added = lane_sums(e)
     reference, total = state.reference, state.total + added
     NARROW: gl.constexpr = team.rings.v.parts[0].dtype == gl.float16
@@ -205,8 +197,8 @@ def consumer(team: Team, config: gl.constexpr) -> None:
         for step in range(work.steps if PAIRWISE else work.edges):
             state = edge_step(state, q, team, tile, step, config)
         if not PAIRWISE:
-            for _step in range(work.edges, work.steps):
-                state = inner_step(state, q, team, config)
+            for inner in range(work.edges, work.steps):
+                state = inner_step(state, q, team, work, inner, config)
         tile += 1
     # The block must not end under a copy in flight.
     wait_full(rings.v, state.n)

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ...hardware import Hardware
-from ...problem import Problem
+from ...problem import Problem, Spec
 from ..addressing import view
 from ..launch import Launch, Pointer
 from ..portable.survey import survey
@@ -33,14 +33,14 @@ _COPIES_OPERANDS = TorchVersion(triton.__version__) >= (3, 9)
 
 
 def program(problem: Problem, target: Hardware) -> Program:
-    config = configure(problem)
+    config, device = configure(problem), problem.q.device
     if _COPIES_OPERANDS:
         config = replace(config, hold_q=False)
     batch, launches, scratch = survey(problem, target, (config.rows, config.keys))
     size, q_size, heads, _ = problem.q.shape
     most_tiles = heads * (size * triton.cdiv(q_size, config.rows) + problem.sequences * problem.packed)
     tile_order = order(problem, most_tiles, target.processors)
-    counters = ("counter",) if problem.uniform and tile_order.claims else ()
+    counters = {"counter": Spec.new((1,), torch.int32, device)} if problem.uniform and tile_order.claims else {}
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
         batch = batch._replace(counter=Pointer("counter" if counters else "out", torch.int32))
@@ -49,6 +49,7 @@ def program(problem: Problem, target: Hardware) -> Program:
         tiled("k", problem.k, config.keys, config.qk_parts),
         tiled("v", problem.v, config.keys, config.v_parts),
         tiled("out", problem.specs["out"], 64, config.out_parts),
+        tuple(tiled(name, x, 64, (config.keys,)) for name, x in problem.pairwise.items() if config.staged_bytes),
     )
     call = Call(batch, scoring(problem, target), view("lse", problem.specs.get("lse")))
     launch = Launch(
@@ -58,7 +59,7 @@ def program(problem: Problem, target: Hardware) -> Program:
         target,
         Replicating(config),
     )
-    return Program(problem, [*launches, launch], scratch, counters)
+    return Program(device, [*launches, launch], problem.outputs | scratch | counters, zeroed=counters)
 
 
 @gluon.jit
@@ -80,6 +81,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         ring(buffers(maps.q, GROUPS * config.q_stages), GROUPS * config.q_stages, 1),
         k,
         v,
+        Ring([buffers(x, config.stages * GROUPS)[0] for x in maps.staged], barriers(config.stages, 1), k.free),
         buffers(maps.out, GROUPS),
         gl.allocate_shared_memory(gl.int8, [GROUPS, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         barriers(1, 1),

@@ -8,11 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ..batch import Batch, key_words, lane_keys
+from ..batch import Batch, lane_keys
 from .arguments import Maps, Rings
 from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
-from .work import Work, first_key, more_work, read
+from .work import FAST, Work, first_key, more_work, read, tile_words
 
 LEAD = gl.constexpr(512)
 """This many keys before the end of a tile, the loader asks for the next."""
@@ -67,6 +67,23 @@ def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.
 
 
 @gluon.jit
+def fill_scores(
+    maps: Maps, rings: Rings, n: gl.tensor, work: Work, kv_head: gl.tensor, step: gl.tensor, config: gl.constexpr
+) -> None:
+    """What a step's scores are made of: K, and any staged bias and mask."""
+    fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, step, config.keys))
+    if config.staged_bytes:
+        landed = rings.staged.full.index(slot(rings.staged, n))
+        mbarrier.expect(landed, config.rows * config.keys * config.staged_bytes)
+        for i in gl.static_range(len(maps.staged)):
+            for w in range(config.warpgroups):
+                x = maps.staged[i]
+                at = corner(x, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
+                box = as_box(rings.staged.parts[i].index(slot(rings.staged, n) * config.warpgroups + w), x.maps[0])
+                tma_load(x.maps[0], [at[0], at[1], at[2], at[3], first_key(work, step, config.keys)], landed, box)
+
+
+@gluon.jit
 def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.constexpr) -> None:
     KEYS: gl.constexpr = config.keys
     unscrubbed = rings.unscrubbed.index(0)
@@ -76,19 +93,20 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
         kv_head = work.head // group
-        fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, 0, KEYS))
+        fill_scores(maps, rings, n, work, kv_head, 0, config)
         for step in range(work.steps):
             n += 1
             mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - LEAD // KEYS, 0))
             # A consumer needs the next K with this V, and K's slot comes free first.
             if step + 1 < work.steps:
-                fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, step + 1, KEYS))
+                fill_scores(maps, rings, n, work, kv_head, step + 1, config)
             at = keys_at(maps.v, work, kv_head, step, KEYS)
-            if batch.key_bits is not None and (work.careful & work.seq.holes) != 0 and work.anchor < work.seq.end:
+            if batch.key_bits is not None and (work.attempt != FAST) & (work.seq.holes != 0) & (
+                work.anchor < work.seq.end
+            ):
                 copy(maps.v, rings.v, n, at, unscrubbed)
                 mbarrier.wait(unscrubbed, scrubs & 1)
-                words = key_words(batch, work.batch, KEYS) + (first_key(work, step, KEYS) - work.seq.first) // KEYS * 4
-                scrub(rings.v, n, words, KEYS)
+                scrub(rings.v, n, tile_words(batch, work, step, KEYS), KEYS)
                 mbarrier.arrive(rings.v.full.index(slot(rings.v, n)))
                 scrubs += 1
             else:

@@ -40,7 +40,7 @@ class Tiled(NamedTuple):
 
 @functools.cache
 def _type(dtype: torch.dtype, rows: int, width: int) -> str:
-    layout = gl.NVMMASharedLayout(min(128, 2 * width), 16, rank=5)
+    layout = gl.NVMMASharedLayout(min(128, width * dtype.itemsize), 8 * dtype.itemsize, rank=5)
     return f"tensordesc<{TYPES[dtype]}[1,1,1,{rows},{width}],{layout!r}>"
 
 
@@ -72,7 +72,7 @@ def buffers(x: Tiled, SLOTS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def buffer(map: tma.tensor_descriptor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(map.layout.swizzle_byte_width, 16, rank=2)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(map.layout.swizzle_byte_width, map.layout.element_bitwidth, rank=2)
     return gl.allocate_shared_memory(map.dtype, [SLOTS, map.block_shape[3], map.block_shape[4]], LAYOUT)
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ...problem import Problem
 from ..batch import Batch, sequence
 from .pipeline import Ring, slot, wait_free
-from .work import QUEUE_SLOTS, Work, read, walk, write, write_word
+from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, read, walk, write, write_word
 
 TAIL_ROUNDS = 2
 CLAIM_ROUNDS = 4
@@ -60,11 +60,11 @@ def place(number: gl.tensor, lanes: gl.tensor, blocks: gl.tensor, tail: gl.tenso
 
 @gluon.jit
 def describe(
-    number: gl.tensor, tiles: gl.tensor, careful: gl.tensor, batch: Batch, order: Order, config: gl.constexpr
+    number: gl.tensor, tiles: gl.tensor, attempt: gl.tensor, batch: Batch, order: Order, config: gl.constexpr
 ) -> Work:
     """Tile -1 has no rows."""
     rowless = number < 0
-    number, careful = gl.maximum(number, 0), careful | rowless
+    number, attempt = gl.maximum(number, 0), gl.where(rowless, CAREFUL, attempt)
     if batch.tiles is None:
         blocks = (batch.q_size + config.rows - 1) // config.rows
         lane, block = place(number, batch.size * order.heads, blocks, order.tail)
@@ -79,8 +79,8 @@ def describe(
         head, block = place(number - first, order.heads, blocks, order.tail - later)
         index = number * 0
     row = gl.where(rowless, seq.rows, block * config.rows)
-    steps, edges, right, anchor = walk(seq, row, careful, config)
-    return Work(steps, edges, right, anchor, index, head, row, careful, number, seq)
+    steps, edges, right, anchor = walk(seq, row, attempt, config)
+    return Work(steps, edges, right, anchor, index, head, row, attempt, number, seq)
 
 
 @gluon.jit
@@ -111,22 +111,22 @@ def scheduler(
     issued, retired, taken = 0, 0, 0
     more, unflushed = gl.program_id(0) < tiles, False
     while more | unflushed | (retired < issued - 1):
-        number, careful = tiles, 0
+        number, attempt = tiles, FAST
         if (issued - retired == IN_FLIGHT) | ((more | unflushed) == 0):
             wait_free(queue, retired + QUEUE_SLOTS)
             done = read(queue, retired)
-            if overflowed(queue, retired, config) & (done.careful == 0):
-                number, careful = done.number, 1
+            if overflowed(queue, retired, config) & (done.attempt != CAREFUL):
+                number, attempt = done.number, gl.where(done.seq.holes != 0, done.attempt + 1, CAREFUL)
             retired += 1
         # A tile claimed early would wait here while another block stands idle.
         mbarrier.wait(hungry, (issued & 1) ^ 1)
-        if more & (careful == 0):
+        if more & (attempt == FAST):
             number = next_tile(taken, batch, order)
             taken += 1
             more = number < tiles
         if (number < tiles) | unflushed:
             unflushed = number < tiles
-            write(queue, issued, describe(gl.where(unflushed, number, -1), tiles, careful, batch, order, config))
+            write(queue, issued, describe(gl.where(unflushed, number, -1), tiles, attempt, batch, order, config))
             mbarrier.arrive(queue.full.index(slot(queue, issued)))
             issued += 1
     write_word(queue, issued, 0, 0)

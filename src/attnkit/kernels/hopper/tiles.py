@@ -117,20 +117,22 @@ def hide_operands(count: int) -> str:
 
 
 @gluon.jit
-def hide(s: gl.tensor, lo: gl.tensor, hi: gl.tensor, words: gl.tensor, holes: gl.tensor) -> gl.tensor:
-    """-inf outside columns [lo, hi) and under the key-padding mask.
+def lane_index(like: gl.tensor) -> gl.tensor:
+    """0 to 3, laid out to broadcast over the result of `lane_sums`."""
+    return gl.arange(0, 4, gl.SliceLayout(0, like.type.layout))[None, :]
 
-    Each lane first makes one word of its row's visible scores: testing a bit is cheaper than two comparisons.
-    """
+
+@gluon.jit
+def between(lo: gl.tensor, hi: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """For each row and lane, a word with a bit for each score in columns [lo, hi)."""
+    lane = lane_index(like)
+    return bits_from(per_row(lo, like)[:, None], lane) & ~bits_from(per_row(hi, like)[:, None], lane)
+
+
+@gluon.jit
+def hide(s: gl.tensor, word: gl.tensor) -> gl.tensor:
+    """-inf for each score whose bit is 0. Testing a bit is cheaper than two comparisons and a mask."""
     lanes = by_lane(s)
-    PAIRS: gl.constexpr = gl.SliceLayout(3, lanes.type.layout)
-    WORDS: gl.constexpr = gl.SliceLayout(1, PAIRS)
-    lane = gl.arange(0, 4, gl.SliceLayout(0, WORDS))[None, :]
-    lo = gl.convert_layout(lo, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
-    hi = gl.convert_layout(hi, gl.SliceLayout(1, WORDS), assert_trivial=True)[:, None]
-    word = bits_from(lo, lane) & ~bits_from(hi, lane)
-    if words is not None:
-        word &= gl.load(words + lane, holes, -1)
     spread, _ = gl.broadcast(gl.expand_dims(gl.expand_dims(word, 1), 3), lanes)
     spread = gl.convert_layout(spread.reshape(s.shape), s.type.layout, assert_trivial=True)
     COUNT: gl.constexpr = s.shape[1] // 2

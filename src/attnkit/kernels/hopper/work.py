@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..batch import Sequence, visible_keys
+from ..batch import ALIGNED, Batch, Sequence, key_words, visible_keys
 from .pipeline import Ring, slot, wait_full
+
+FAST = gl.constexpr(0)
+SCRUBBED = gl.constexpr(1)
+"""The same steps, with V zeroed under a key-padding mask's holes, which gives the bits that clean values would."""
+CAREFUL = gl.constexpr(2)
+"""Scrubbed too, and every step is an edge. Its result stands."""
 
 
 class Work(NamedTuple):
@@ -23,8 +29,8 @@ class Work(NamedTuple):
     batch: Any
     head: Any
     row: Any
-    careful: Any
-    """1 on a second attempt, where every step is an edge."""
+    attempt: Any
+    """FAST, SCRUBBED or CAREFUL."""
     number: Any
     """The tile's place in the schedule."""
     seq: Any
@@ -36,18 +42,20 @@ QUEUE_SLOTS = gl.constexpr(4)
 
 
 @gluon.jit
-def walk(seq: Sequence, row: gl.tensor, careful: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, ...]:
+def walk(seq: Sequence, row: gl.tensor, attempt: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, ...]:
     """(steps, edges, right, anchor). Rows that see nothing still take one step, to write their zeros."""
     KEYS: gl.constexpr = config.keys
     lo_first, hi_first = visible_keys(seq, row)
     lo_last, hi_last = visible_keys(seq, gl.minimum(row + config.rows, seq.q_len) - 1)
     idle = (row >= seq.q_len) | (hi_last <= lo_first)
-    anchor = gl.where(seq.holes != 0, lo_first - (lo_first - seq.first) % KEYS, lo_first)
+    # Tiles line up with the words of a key-padding mask, and TMA starts a row of a bias only on 16 bytes.
+    anchor = lo_first - (lo_first - seq.first) % gl.where(seq.holes != 0, KEYS, ALIGNED if config.staged_bytes else 1)
     steps = gl.where(idle, 1, (hi_last - anchor + KEYS - 1) // KEYS)
     # The tile of key hi_first - 1 is always an edge: all rows see that key, so each gets a finite reference.
+    # If it lies in a hole, the safety net catches the rows that got none.
     inner_start, inner_stop = (lo_last - anchor + KEYS - 1) // KEYS, (hi_first - 1 - anchor) // KEYS
-    inner = gl.where(idle | ((careful | seq.holes) != 0), 0, gl.maximum(inner_stop - inner_start, 0))
-    return steps, steps - inner, steps - gl.where(inner > 0, inner_stop, 0), gl.where(idle, seq.end, anchor)
+    inner = gl.where(idle | (attempt == CAREFUL), 0, gl.maximum(inner_stop - inner_start, 0))
+    return steps, steps - inner, steps - gl.where(inner > 0, inner_stop, 0), gl.where(idle, (seq.end + ALIGNED - 1) // ALIGNED * ALIGNED, anchor)
 
 
 @gluon.jit
@@ -56,6 +64,12 @@ def first_key(work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     past_left = gl.where(step < work.edges, 0, work.edges - work.right)
     at_left = (step >= work.right) & (step < work.edges)
     return work.anchor + gl.where(at_left, step - work.right, work.steps - 1 - step + past_left) * KEYS
+
+
+@gluon.jit
+def tile_words(batch: Batch, work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """The address of a step's `key_bits`. They are there only if the sequence has holes."""
+    return key_words(batch, work.batch, KEYS) + (first_key(work, step, KEYS) - work.seq.first) // KEYS * 4
 
 
 @gluon.jit

@@ -118,6 +118,7 @@ def attend(
     DIM: tl.constexpr = config.dim
     WIDTH: tl.constexpr = config.width
     V_DIM: tl.constexpr = config.v_dim
+    ALIGN: tl.constexpr = config.align
     PRECISION: tl.constexpr = config.precision
     dims = tl.arange(0, WIDTH)
     if DIM <= WIDTH:
@@ -128,6 +129,7 @@ def attend(
     owner = owner_of(batch, tile, tile.token)
     seq = sequence(batch, owner)
     padding = tile.token - seq.q_start >= seq.q_len
+    first = first // ALIGN * ALIGN
     if batch.owners is None:
         stop = tl.where(tile.first_token < seq.q_len, stop, first)
     share = tl.cdiv(tl.cdiv(tl.maximum(stop - first, 0), KEYS), grid.splits) * KEYS
@@ -157,7 +159,8 @@ def attend(
         seen = (key[None, :] >= (lo - start)[:, None]) & (key[None, :] < (hi - start)[:, None])
         if batch.owners is None:
             # Rows are clamped to ones that exist, so keys alone need a bound, and a tile of them loads as one.
-            within, exists = start + key[None, :], key[None, :] < stop - start
+            within = start + key[None, :]
+            exists = tl.max_constancy(start + key < batch.k_size, ALIGN)[None, :]
         else:
             within, exists = key[None, :] + (start - seq.k_start)[:, None], seen
         bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,12 +10,14 @@ import torch
 import triton
 
 from ...hardware import Hardware
-from ...problem import Problem
+from ...problem import ALIGNED_KEYS, Problem
 
 FEW_ROWS = 16
 SHORT_ROWS = 512
 WIDEST = 256
 """Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
+MIN_KEYS_TO_SPLIT = (512, 2048)
+"""For few rows, and for more. Below this the second launch costs more than it saves."""
 MIN_SPLIT_KEYS = 128
 WORKSPACE_BYTES = 48 << 20
 
@@ -32,6 +35,8 @@ class Config:
     width: int
     """The padded head dim, or a slice of it."""
     v_width: int
+    align: int
+    """Key tiles start on a multiple of this, so that a bias or mask loads in whole vectors."""
     precision: str
     registers: int | None
 
@@ -50,16 +55,21 @@ def configs(problem: Problem, target: Hardware) -> Iterator[Config]:
         tile = (16, 32 if single else 64, 3, 4)
     elif single:
         tile = (64 if widest <= 128 else 32, 32, 2, 4)
-    elif rows <= SHORT_ROWS or widest > 128 or dim > WIDEST:
+    elif widest > 128 or dim > WIDEST or (problem.pairwise and (problem.packed or not problem.pairwise_aligned)):
+        tile = (64, 32, 3, 4)
+    elif problem.packed and rows <= SHORT_ROWS:
         tile = (64, 32, 3, 4)
         # Short sequences are bound by memory latency, so blocks in flight count for more than registers.
-        if target.arch == 90 and dim <= WIDEST and not problem.specs.keys() & {"bias", "mask"}:
-            registers = {64: 96, 128: 168}.get(max(widest, 64))
+        if target.arch == 90:
+            registers = 96 if widest <= 64 else 168
+    elif rows <= SHORT_ROWS or math.prod(problem.q.shape[:3]) <= 128 * target.processors:
+        tile = (64, 64, 3, 4)
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
     # Six bfloat16 products keep all 24 bits of a float32 one, at four times the speed of NVIDIA's scalar units.
     precision = "bf16x6" if single and target.vendor == "cuda" else "ieee"
-    config = Config(*tile, problem.group, dim, v_dim, width, v_width, precision, registers)
+    align = ALIGNED_KEYS if problem.pairwise_aligned and not problem.packed else 1
+    config = Config(*tile, problem.group, dim, v_dim, width, v_width, align, precision, registers)
     if target.vendor == "hip":
         config = replace(config, stages=2)
     for smaller in (
@@ -96,5 +106,7 @@ def splits(problem: Problem, config: Config, target: Hardware) -> int:
         keys = min(keys * max(1, config.rows / (q_len * config.group)), problem.k.shape[1])
     size, q_size, heads, _ = problem.q.shape
     part_bytes = 4 * size * q_size * heads * (config.v_dim + 2)
+    if keys < MIN_KEYS_TO_SPLIT[config.rows > FEW_ROWS]:
+        return 1
     wanted = 2 * target.processors // programs(problem, config)[1]
     return max(1, min(wanted, int(keys) // MIN_SPLIT_KEYS, WORKSPACE_BYTES // part_bytes))

@@ -58,7 +58,10 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
         options["maxnreg"] = config.registers
     launches.append(Launch(portable_attention, each_split * count, arguments, target, **options))
     merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, target)
+    buffers = problem.outputs | scratch
     if count > 1:
-        return Program(problem, [*launches, merge], {**scratch, name: (rows * (dim + 2), torch.float32)})
+        return Program(
+            out.device, [*launches, merge], buffers | {name: Spec.new((rows * (dim + 2),), torch.float32, out.device)}
+        )
     # A decoder's keys grow until they are split, and that step must not wait for the compiler.
-    return Program(problem, launches, scratch, spares=[merge])
+    return Program(out.device, launches, buffers, spares=[merge])

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from ...hardware import Hardware
 from ...problem import Spec
 from ..addressing import Vector, View, items_of, row_of, view
-from ..launch import Launch, Integer
+from ..launch import Launch, Number
+from ..program import Program
 from ..softmax import finish, normalized, online
 
 
@@ -47,20 +49,23 @@ def merging(
     size, tokens, heads, dim = out.shape
     width = min(triton.next_power_of_2(dim), 128)
     rows = max(1, 2048 // (block * width))
-    shape = Shape(Integer(size * tokens * heads), size, tokens, heads, copies)
+    shape = Shape(Number(size * tokens * heads), size, tokens, heads, copies)
     outputs = view("out", out, hinted=True), view("lse", lse)
     arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim)))
     return Launch(merge_kernel, triton.cdiv(size * tokens * heads, rows) * triton.cdiv(dim, width), arguments, target)
 
 
-def merging_pairs(specs: tuple[Spec, ...], target: Hardware) -> Launch:
-    """`specs` are those of the tensors out, lse, out0, lse0, out1, lse1 and so on."""
-    outs, lses = [spec.as_tokens() for spec in specs[::2]], [spec.as_rows() for spec in specs[1::2]]
+def merging_pairs(specs: tuple[Spec, ...], dtype: torch.dtype, target: Hardware) -> Program:
+    """`specs` are those of the tensors out0, lse0, out1, lse1 and so on."""
     parts = tuple(
-        Part(view(f"out{i}", out, hinted=True), view(f"lse{i}", lse), None)
-        for i, (out, lse) in enumerate(zip(outs[1:], lses[1:], strict=True))
+        Part(view(f"out{i}", out.as_tokens(), hinted=True), view(f"lse{i}", lse.as_rows()), None)
+        for i, (out, lse) in enumerate(zip(specs[::2], specs[1::2], strict=True))
     )
-    return merging(parts, 1, 1, outs[0], lses[0], None, target)
+    device = specs[0].device
+    out, lse = Spec.new(specs[0].shape, dtype, device), Spec.new(specs[1].shape, torch.float32, device)
+    return Program(
+        device, [merging(parts, 1, 1, out.as_tokens(), lse.as_rows(), None, target)], {"out": out, "lse": lse}
+    )
 
 
 @triton.jit

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from ...hardware import Hardware
-from ...problem import Problem
+from ...problem import ALIGNED_KEYS, Problem, Spec
 from ..addressing import Vector, View, element, items_of, row_of, vector, view
 from ..batch import FIELDS, Batch, Sequence, key_words, lane_keys
-from ..launch import Launch, Pointer, Integer
+from ..launch import Launch, Number, Pointer
 
 CHUNK = tl.constexpr(1024)
 
@@ -34,7 +34,7 @@ class Metadata(NamedTuple):
 class Survey(NamedTuple):
     batch: Batch
     launches: list[Launch]
-    scratch: dict[str, tuple[int, torch.dtype]]
+    scratch: dict[str, Spec]
 
 
 def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = None) -> Survey:
@@ -61,18 +61,24 @@ def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = No
         problem.sequences,
         problem.key_capacity,
         *(vector(problem, name) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "q_offset")),
-        q_offset=None if problem.q_offset is None else Integer(problem.q_offset),
-        left=Integer(problem.left),
-        right=Integer(problem.right),
+        q_offset=None if problem.q_offset is None else Number(problem.q_offset),
+        left=Number(problem.left),
+        right=Number(problem.right),
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
     )
-    arguments = (metadata, batch, *map(tl.constexpr, tile or (0, 0)))
+    arguments = (
+        metadata,
+        batch,
+        *map(tl.constexpr, (*(tile or (0, 0)), ALIGNED_KEYS if problem.pairwise_aligned else 1)),
+    )
     launch = Launch(survey_kernel, count, arguments, target, num_warps=4, debug=True)
-    return Survey(batch, [launch], {"tables": (used, torch.int32)})
+    return Survey(batch, [launch], {"tables": Spec.new((used,), torch.int32, problem.q.device)})
 
 
 @triton.jit
-def survey_kernel(meta: Metadata, batch: Batch, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr) -> None:
+def survey_kernel(
+    meta: Metadata, batch: Batch, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGN: tl.constexpr
+) -> None:
     index = tl.program_id(0)
     if meta.cu_q is not None:
         q_start, q_len = packed_span(meta.cu_q, index, meta.sequences, batch.q_size)
@@ -96,7 +102,7 @@ def survey_kernel(meta: Metadata, batch: Batch, TILE_ROWS: tl.constexpr, TILE_KE
     first, end, holes = 0, kv_len, 0
     if meta.key_mask is not None:
         mask = row_of(meta.key_mask, index, index * 0, index * 0)
-        first, end, holes = mask_extent(meta.key_mask, mask, kv_len)
+        first, end, holes = mask_extent(meta.key_mask, mask, kv_len, ALIGN)
         if batch.key_bits is not None:
             pack_mask(meta.key_mask, mask, first, end * holes, key_words(batch, index, TILE_KEYS), TILE_KEYS)
 
@@ -134,8 +140,10 @@ def padded_length(lens: Vector, index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mask_extent(mask: View, row: tl.tensor, kv_len: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The first visible key, the end of the last, and whether any between them is hidden."""
+def mask_extent(
+    mask: View, row: tl.tensor, kv_len: tl.tensor, ALIGN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first visible key, rounded down, the end of the last, and whether any between them is hidden."""
     count = tl.zeros([CHUNK], tl.int32)
     firsts, ends = count + kv_len, count
     for start in range(0, kv_len, CHUNK):
@@ -145,7 +153,7 @@ def mask_extent(mask: View, row: tl.tensor, kv_len: tl.tensor) -> tuple[tl.tenso
         ends = tl.where(seen, key + 1, ends)
         count += seen.to(tl.int32)
     end = tl.max(ends)
-    first = tl.minimum(tl.min(firsts), end)
+    first = tl.minimum(tl.min(firsts), end) // ALIGN * ALIGN
     return first, end, (tl.sum(count) < end - first).to(tl.int32)
 
 
