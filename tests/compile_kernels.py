@@ -80,6 +80,8 @@ def machine_code(kernel):
         sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
     return {
         "waits": sass.count("WARPGROUP.DEPBAR"),
+        "lowest_barrier": min(int(at, 16) for at in re.findall(r"SYNCS\.EXCH.*\+(0x\w+)\]", sass)),
+        "shared": kernel.metadata.shared,
         "spills": sass.count(" STL"),
         # Every consumer runs the same code, so each barrier must be one that the warpgroup picks for itself.
         "fixed_barriers": sorted(set(re.findall(r"BAR\.\S+ (0x\w+)", sass))),

@@ -42,5 +42,7 @@ def test_hopper_kernel(triton):
     for kernel in compiled("hopper", "sm90", triton):
         # ptxas follows every product with a wait when it cannot prove them safe to overlap, which halves the speed.
         assert kernel["waits"] <= 4, kernel
+        # Triton puts the smallest allocations last. A barrier further down shares its memory with something else.
+        assert kernel["shared"] - kernel["lowest_barrier"] <= 640, kernel
         assert kernel["spills"] <= 16, kernel
         assert kernel["fixed_barriers"] == ["0x1"], kernel

@@ -32,8 +32,8 @@ def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, a
     [
         (H100, {"q": (2, 4096, 8, 128)}, "hopper", None),
         (H100, {"q": (65536, 8, 128), "sequences": 32}, "hopper", None),
-        (H100, {"q": (65536, 8, 64), "sequences": 2048}, "triton", "leave much of each empty"),
-        (H100, {"q": (4, 1, 8, 128), "k": (4, 4096, 8, 128)}, "triton", "leave much of each empty"),
+        (H100, {"q": (65536, 8, 64), "sequences": 2048}, "triton", "128-row tile empty"),
+        (H100, {"q": (4, 1, 8, 128), "k": (4, 4096, 8, 128)}, "triton", "128-row tile empty"),
         (H100, {"q": (1, 128, 8, 128), "k": (1, 32768, 8, 128)}, "triton", "does not split keys"),
         (H100, {"q": (1, 512, 8, 64)}, "triton", "most of the GPU idle"),
         (H100, {"q": (2, 4096, 8, 128), "dtype": torch.float32}, "triton", "q is torch.float32"),

@@ -26,7 +26,8 @@ def machine(device: torch.device) -> dict[str, str]:
     facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu, "attnkit": __version__}
     facts |= {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("triton", "fa3-fwd", "flash-attn"):
-        facts |= {name: package.version for package in metadata.distributions(name=name)}
+        for package in metadata.distributions(name=name):
+            facts.setdefault(name, package.version)
     return facts
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,7 +32,7 @@ def hardware(device: torch.device) -> Hardware | str:
         return f"needs an NVIDIA or AMD GPU, and the tensors are on {device}"
     if triton.knobs.runtime.interpret:
         return "TRITON_INTERPRET is set, which is for CPU tensors"
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = card.gcnArchName.split(":")[0]
         return Hardware("hip", arch, card.multi_processor_count, card.shared_memory_per_block, card.warp_size)

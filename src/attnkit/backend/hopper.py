@@ -39,7 +39,7 @@ class Hopper(Backend):
         q_len, _ = problem.mean_lengths
         rows = configure(problem).rows
         if q_len <= MIN_FILL * rows:
-            return f"its tiles of {rows} rows stay within a sequence, and {q_len:.0f} queries would leave much of each empty"
+            return f"{q_len:.0f} queries a sequence would leave much of each {rows}-row tile empty"
         tiles = problem.sequences * problem.q.shape[2] * -(-q_len // rows)
         if 2 * tiles <= usable(problem.q.device).processors:
             return f"{tiles:.0f} of its tiles would leave most of the GPU idle, and it does not split keys"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import torch
@@ -42,10 +42,15 @@ def _graphed(call: Callable[[], object], device: torch.device) -> tuple[Callable
     return graph.replay, calls
 
 
-def race(candidates: dict[str, Callable[[], object]], device: torch.device, method: Method) -> dict[str, float]:
+def race(
+    candidates: dict[str, Callable[[], object]], device: torch.device, method: Method, uncapturable: Container[str] = ()
+) -> dict[str, float]:
     """Median microseconds a call, over shuffled bursts. Each candidate has run once already."""
     graphed = device.type == "cuda" and not method.eager
-    runs = {name: _graphed(call, device) if graphed else (call, 1) for name, call in candidates.items()}
+    runs = {
+        name: _graphed(call, device) if graphed and name not in uncapturable else (call, 1)
+        for name, call in candidates.items()
+    }
     repeats = {name: max(1, int(method.burst_ms / 1e3 / _seconds(run, 1, device))) for name, (run, _) in runs.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     shuffler = random.Random(0)

@@ -37,6 +37,12 @@ class Config:
         return 64 * self.warpgroups
 
     @property
+    def lead(self) -> int:
+        """Steps before a tile's end at which the next is claimed. The earlier that is, the further apart the tiles
+        of one head start, and the K and V of wide heads then leave L2 before all have used them."""
+        return 2 if sum(self.qk_parts) > 128 else 512 // self.keys
+
+    @property
     def all_held(self) -> bool:
         return self.hold_q and len(self.qk_parts) == 1
 
@@ -96,7 +102,9 @@ def configure(problem: Problem) -> Config:
     else:
         wide = v_dim > 128 or dim > 192
         keys = 64 if wide or problem.pairwise else 128
-        config = Config(qk_parts, v_parts, 2, keys, hold_q=not (wide or problem.pads_keys or problem.pairwise), overlap=True)
+        config = Config(
+            qk_parts, v_parts, 2, keys, hold_q=not (wide or problem.pads_keys or problem.pairwise), overlap=True
+        )
     specs = problem.pairwise.values()
     if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):
         staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))

@@ -174,7 +174,7 @@ def take_query(ring: Ring, item: gl.tensor, last: gl.tensor, config: gl.constexp
     wait_full(ring, item)
     parts = [buffer.index(slot(ring, item)) for buffer in ring.parts]
     if config.hold_q:
-        parts = (parts[0].load(operand(config.keys)),) + parts[1:]
+        parts = [parts[0].load(operand(config.keys))] + parts[1:]
     if config.all_held:
         release(ring, item)
     return Query(parts, item, last)

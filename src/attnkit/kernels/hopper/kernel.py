@@ -28,7 +28,7 @@ from .replicate import Replicating, consumer_index
 from .scheduler import Order, order, scheduler
 from .work import QUEUE_SLOTS, WORDS
 
-_COPIES_OPERANDS = TorchVersion(triton.__version__) >= (3, 9)
+_COPIES_OPERANDS = TorchVersion(triton.__version__) >= "3.9"
 """From this release a product's register operand is copied first, so a Q held in registers would spill."""
 
 
@@ -73,14 +73,12 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     records = gl.allocate_shared_memory(gl.int32, [QUEUE_SLOTS * WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     flags = gl.allocate_shared_memory(gl.int8, [QUEUE_SLOTS * GROUPS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     k = ring(buffers(maps.k, config.stages), config.stages, GROUPS)
-    v = ring(buffers(maps.v, config.stages), config.stages, GROUPS)
-    if not config.overlap:
-        v = Ring(v.parts, v.full, k.free)
+    v_free = barriers(config.stages, GROUPS) if config.overlap else k.free
     rings = Rings(
         ring((records, flags), QUEUE_SLOTS, GROUPS + 2),
         ring(buffers(maps.q, GROUPS * config.q_stages), GROUPS * config.q_stages, 1),
         k,
-        v,
+        Ring(buffers(maps.v, config.stages), barriers(config.stages, 1), v_free),
         Ring([buffers(x, config.stages * GROUPS)[0] for x in maps.staged], barriers(config.stages, 1), k.free),
         buffers(maps.out, GROUPS),
         gl.allocate_shared_memory(gl.int8, [GROUPS, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -98,3 +96,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         [1, 1, 1],
         [24, 24, 24],
     )
+    # Not every call uses these two. Triton would hand their memory to a tile, and at the next context
+    # switch the hardware would write the barrier's state over that tile.
+    rings.staged.full._keep_alive()
+    rings.unscrubbed._keep_alive()

@@ -14,9 +14,6 @@ from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
 from .work import FAST, Work, first_key, more_work, read, tile_words
 
-LEAD = gl.constexpr(512)
-"""This many keys before the end of a tile, the loader asks for the next."""
-
 
 @gluon.jit
 def copy(x: Tiled, ring: Ring, n: gl.tensor, at: gl.tuple, landed: gl.shared_memory_descriptor) -> None:
@@ -96,7 +93,7 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
         fill_scores(maps, rings, n, work, kv_head, 0, config)
         for step in range(work.steps):
             n += 1
-            mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - LEAD // KEYS, 0))
+            mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - config.lead, 0))
             # A consumer needs the next K with this V, and K's slot comes free first.
             if step + 1 < work.steps:
                 fill_scores(maps, rings, n, work, kv_head, step + 1, config)

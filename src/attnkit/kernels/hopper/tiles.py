@@ -52,7 +52,7 @@ def unpack(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def start_sums(weights: gl.tensor, v: Ring, n: gl.tensor, sums: gl.tuple, stale: gl.tensor) -> Any:
     """sums + weights·V, for each part of V."""
     p = unpack(weights, v.parts[0].dtype)
-    started = ()
+    started = ()  # type: Any
     for i in gl.static_range(len(sums)):
         left = gl.convert_layout(p, operand(sums[i].shape[1]), assert_trivial=True)
         started += (warpgroup_mma(left, v.parts[i].index(slot(v, n)), sums[i], use_acc=~stale, is_async=True),)

@@ -55,7 +55,12 @@ def walk(seq: Sequence, row: gl.tensor, attempt: gl.tensor, config: gl.constexpr
     # If it lies in a hole, the safety net catches the rows that got none.
     inner_start, inner_stop = (lo_last - anchor + KEYS - 1) // KEYS, (hi_first - 1 - anchor) // KEYS
     inner = gl.where(idle | (attempt == CAREFUL), 0, gl.maximum(inner_stop - inner_start, 0))
-    return steps, steps - inner, steps - gl.where(inner > 0, inner_stop, 0), gl.where(idle, (seq.end + ALIGNED - 1) // ALIGNED * ALIGNED, anchor)
+    return (
+        steps,
+        steps - inner,
+        steps - gl.where(inner > 0, inner_stop, 0),
+        gl.where(idle, (seq.end + ALIGNED - 1) // ALIGNED * ALIGNED, anchor),
+    )
 
 
 @gluon.jit
@@ -91,10 +96,10 @@ def read(queue: Ring, n: gl.tensor) -> Work:
     """Unused fields cost nothing, so read again where one is needed rather than hold it in a register."""
     ALL: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     first = slot(queue, n) * WORDS
-    words = ()
+    words = ()  # type: Any
     for i in gl.static_range(WORDS):
         words += (queue.parts[0].index(first + i).load(ALL).item(),)
-    return Work(*words[:OWN_FIELDS], Sequence(*words[OWN_FIELDS:]))
+    return Work(*words[:OWN_FIELDS], Sequence(*words[OWN_FIELDS:]))  # type: ignore[call-arg]
 
 
 @gluon.jit

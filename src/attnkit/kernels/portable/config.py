@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -20,6 +21,16 @@ MIN_KEYS_TO_SPLIT = (512, 2048)
 """For few rows, and for more. Below this the second launch costs more than it saves."""
 MIN_SPLIT_KEYS = 128
 WORKSPACE_BYTES = 48 << 20
+SHRINK: tuple[tuple[str, Any], ...] = (
+    ("stages", 2),
+    ("keys", 32),
+    ("rows", 64),
+    ("stages", 1),
+    ("rows", 32),
+    ("keys", 16),
+    ("rows", 16),
+)
+"""What to give up, in order, until a tile fits."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +51,16 @@ class Config:
     precision: str
     registers: int | None
 
+    def tile_bytes(self, item: int) -> int:
+        """Roughly what Q and the stages of K and V take."""
+        return item * (self.rows * self.width + self.stages * self.keys * (self.width + self.v_width))
+
 
 def _padded(dim: int) -> int:
     return max(16, triton.next_power_of_2(dim))
 
 
-def configs(problem: Problem, target: Hardware) -> Iterator[Config]:
+def configs(problem: Problem, target: Hardware) -> list[Config]:
     """The best tile first, then ever smaller ones for cards with less shared memory."""
     dim, v_dim, item = problem.q.shape[3], problem.v.shape[3], problem.q.dtype.itemsize
     width, v_width = _padded(dim) if dim <= WIDEST else 64, min(_padded(v_dim), WIDEST)
@@ -57,13 +72,13 @@ def configs(problem: Problem, target: Hardware) -> Iterator[Config]:
         tile = (64 if widest <= 128 else 32, 32, 2, 4)
     elif widest > 128 or dim > WIDEST or (problem.pairwise and (problem.packed or not problem.pairwise_aligned)):
         tile = (64, 32, 3, 4)
-    elif problem.packed and rows <= SHORT_ROWS:
+    elif not problem.packed and math.prod(problem.q.shape[:3]) <= 128 * target.processors:
+        tile = (64, 64, 3, 4)
+    elif rows <= SHORT_ROWS:
         tile = (64, 32, 3, 4)
         # Short sequences are bound by memory latency, so blocks in flight count for more than registers.
-        if target.arch == 90:
+        if target.arch == 90 and not problem.pairwise:
             registers = 96 if widest <= 64 else 168
-    elif rows <= SHORT_ROWS or math.prod(problem.q.shape[:3]) <= 128 * target.processors:
-        tile = (64, 64, 3, 4)
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
     # Six bfloat16 products keep all 24 bits of a float32 one, at four times the speed of NVIDIA's scalar units.
@@ -72,22 +87,14 @@ def configs(problem: Problem, target: Hardware) -> Iterator[Config]:
     config = Config(*tile, problem.group, dim, v_dim, width, v_width, align, precision, registers)
     if target.vendor == "hip":
         config = replace(config, stages=2)
-    for smaller in (
-        {},
-        {"stages": 2},
-        {"keys": 32},
-        {"rows": 64},
-        {"stages": 1},
-        {"rows": 32},
-        {"keys": 16},
-        {"rows": 16},
-    ):
-        previous, config = (
-            config,
-            replace(config, **{name: min(getattr(config, name), n) for name, n in smaller.items()}),
-        )
-        estimate = item * (config.rows * width + config.stages * config.keys * (width + v_width))
-        if (config != previous or not smaller) and estimate <= target.shared_bytes:
+    return [config for config in _shrinking(config) if config.tile_bytes(item) <= target.shared_bytes]
+
+
+def _shrinking(config: Config) -> Iterator[Config]:
+    yield config
+    for name, limit in SHRINK:
+        if getattr(config, name) > limit:
+            config = replace(config, **{name: limit})
             yield config
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -44,7 +45,9 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
         view(name, each_row, offset=rows * (dim + 1)),
     )
     tensors = Tensors(
-        *(view(x, problem.specs[x], hinted=True) for x in "qkv"),
+        q=view("q", problem.q, hinted=True),
+        k=view("k", problem.k, hinted=True),
+        v=view("v", problem.v, hinted=True),
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         out=view("out", out, hinted=True),
         lse=view("lse", lse),
@@ -53,7 +56,7 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     how = scoring(problem, target)
     tiles, each_split = programs(problem, config)
     arguments = (tensors, batch, how, Grid(problem.k.shape[2], count, tiles), tl.constexpr(config))
-    options = {"num_warps": config.warps, "num_stages": config.stages}
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if config.registers:
         options["maxnreg"] = config.registers
     launches.append(Launch(portable_attention, each_split * count, arguments, target, **options))

@@ -60,7 +60,11 @@ def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = No
     metadata = Metadata(
         problem.sequences,
         problem.key_capacity,
-        *(vector(problem, name) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "q_offset")),
+        cu_q=vector(problem, "cu_seqlens_q"),
+        cu_k=vector(problem, "cu_seqlens_k"),
+        q_lens=vector(problem, "q_lens"),
+        kv_lens=vector(problem, "kv_lens"),
+        q_offsets=vector(problem, "q_offset"),
         q_offset=None if problem.q_offset is None else Number(problem.q_offset),
         left=Number(problem.left),
         right=Number(problem.right),

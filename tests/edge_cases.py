@@ -1,0 +1,51 @@
+"""Edge cases to run under a GPU checker, with each tensor in an allocation of its own:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name regex='_attention|survey_|merge_' python edge_cases.py
+"""
+
+import itertools
+import math
+
+import torch
+from harness import Runner, assert_right
+
+import attnkit
+
+
+def lengths(run):
+    for dim, (q_len, kv_len), causal in itertools.product((64, 128), [(1, 1), (1, 777), (257, 129)], (False, True)):
+        run.check(*run.dense(q_len, kv_len, batch=2, heads=2, kv_heads=1, dim=dim), causal=causal)
+
+
+def packed(run):
+    q, k, v, offsets = run.packed([3, 0, 140, 1], [9, 4, 300, 0], tail=5, heads=2, dim=72, dtype=torch.bfloat16)
+    run.check(q, k, v, **offsets, window=(100, 3), sinks=run.randn(2))
+    want = run(q, k, v, **offsets)
+    v[9:13] = math.nan
+    assert torch.equal(attnkit.merge([run(q, k, v, **offsets)])[0], want[0])
+
+
+def padding(run):
+    q, k, v = run.dense(130, 301, batch=3, dim=96)
+    options = {"mask": run.randn(3, 1, 1, 301) > 0, "q_lens": run.ints([130, 0, 3]), "kv_lens": run.ints([301, 7, 0])}
+    dirty = v.masked_fill(~options["mask"].view(3, 301, 1, 1), math.nan)
+    assert_right(*run(q, k, dirty, **options), q, k, v, **options)
+
+
+def pairwise(run):
+    for kv_len in (144, 145):
+        options = {"bias": run.randn(2, 70, kv_len), "mask": run.randn(70, kv_len) > -1, "softcap": 9.0}
+        run.check(*run.dense(70, kv_len, heads=2), **options)
+
+
+def second_attempts(run):
+    q, k, v = run.dense(200, 640, batch=5, heads=64, kv_heads=1, dim=256, dtype=torch.bfloat16)
+    q[..., 0], k[:, 100, :, 0] = 16 * (run.randn(5, 200, 64) > 3), 300
+    run.check(q, k, v, causal=True)
+
+
+if __name__ == "__main__":
+    for backend, case in itertools.product(("hopper", "triton"), (lengths, packed, padding, pairwise, second_attempts)):
+        torch.manual_seed(0)
+        case(Runner(backend, "cuda", backend))
+        print(backend, case.__name__, "is right", flush=True)

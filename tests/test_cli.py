@@ -1,0 +1,89 @@
+import json
+import re
+
+import pytest
+import torch
+
+from attnkit import cli
+from attnkit.bench.measure import measure
+from attnkit.bench.peers import sdpa
+from attnkit.bench.timing import Method
+from attnkit.bench.workloads import SUITES, Workload
+
+QUICK = ["--rounds", "1", "--burst-ms", "1"]
+CPU = torch.device("cpu")
+
+
+def test_info(capsys):
+    cli.main(["info"])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in (f"torch: {torch.__version__}", "hopper", "triton", "available"))
+
+
+def test_demo(capsys):
+    cli.main(["demo"])
+    printed = capsys.readouterr().out
+    assert re.search("back end: (hopper|triton|torch)", printed) and "SDPA, a sequence at a time" in printed
+    assert float(re.search(r"against float64: (\S+)", printed)[1]) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--seq 96 --heads 4 --kv-heads 2 --dim 64 --causal", "1 x 96 x 4:2 x 64 bf16 causal"),
+        ("--seq 96 --q-len 5 --batch 2 --heads 2 --causal --eager", "2 x 5q/96 x 2 x 128 bf16 causal"),
+        ("--seq 40 --shortest 3 --batch 6 --heads 2 --v-dim 32 --dtype float32", "6 x 3..40 x 2 x 128/32 f32"),
+    ],
+)
+def test_bench_a_shape_of_your_own(tmp_path, capsys, flags, name):
+    eager = ["--eager"] * ("float32" in flags)
+    cli.main(["bench", *flags.split(), *QUICK, *eager, "--output", str(tmp_path / "new")])
+    assert name in capsys.readouterr().out
+    (row,) = json.loads((tmp_path / "new" / "bench.json").read_text())["results"]
+    assert row["name"] == name and row["errors"]["attnkit"] < 4e-3
+    assert row["speedup"] == row["microseconds"][row["best_peer"]] / row["microseconds"]["attnkit"]
+    assert (tmp_path / "new" / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_a_named_suite(tmp_path):
+    cli.main(["bench", "small", *QUICK, "--output", str(tmp_path)])
+    rows = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [row["name"] for row in rows] == [str(workload) for workload in SUITES["small"]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("nope", "unknown suite 'nope'; the suites are long"),
+        ("--heads 4", "needs --seq"),
+        ("small --seq 8", "no suite's name"),
+        ("--seq 0", "positive whole number"),
+        ("--seq 8 --shortest 9", "at most --seq"),
+        ("--seq 8 --heads 3 --kv-heads 2", "multiple of k's"),
+        ("--seq 8 --backend nope", "backend must be one of"),
+    ],
+)
+def test_bench_refuses(tmp_path, capsys, flags, message):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["bench", *flags.split(), "--output", str(tmp_path)])
+    assert stop.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_a_peer_that_is_wrong_or_broken_is_not_timed():
+    def one_wrong_row(x):
+        out = sdpa(x)().clone()
+        out[-1, -1, -1] *= 1.2
+        return lambda: out
+
+    def broken(x):
+        raise ImportError("no such library")
+
+    rivals = {"right": sdpa, "wrong": one_wrong_row, "broken": broken}
+    result = measure(Workload(2, 64, 2, 32), CPU, Method(rounds=1, burst_ms=1), rivals=rivals)
+    assert list(result.microseconds) == ["attnkit", "right"]
+    assert "wrong result" in result.left_out["wrong"] and "no such library" in result.left_out["broken"]
+
+
+def test_flops_count_visible_pairs():
+    assert Workload(2, 10, 3, 8).flops() == 4 * 2 * 100 * 3 * 8
+    assert Workload(1, 10, 1, 8, causal=True, v_dim=4).flops() == 2 * 50 * 12

@@ -1,0 +1,43 @@
+"""The package as a user gets it: installed outside the checkout, and run from its README and docs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def output(*command, **settings):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **settings)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_when_installed(tmp_path, source):
+    pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
+    if source == "wheel":
+        output(*pip, "wheel", *offline, "--wheel-dir", tmp_path, ROOT)
+        (requirement,) = tmp_path.glob("attnkit-*-py3-none-any.whl")
+    elif (ROOT / ".git").exists():
+        requirement = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("not a git checkout")
+    site = tmp_path / "site"
+    output(*pip, "install", *offline, "--target", site, requirement)
+    assert (site / "attnkit" / "py.typed").exists() and list(site.glob("attnkit-*/licenses/LICENSE"))
+    settings = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}}
+    assert str(site) in output(sys.executable, "-c", "import attnkit; print(attnkit.__file__)", **settings)
+    assert "error against float64" in output(site / "bin" / "attnkit", "demo", **settings)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_the_examples_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert names["out"].isfinite().all()
