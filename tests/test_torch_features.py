@@ -39,11 +39,31 @@ def test_out_with_inputs_that_require_grad(run):
         out.sum().backward()
 
 
+def test_writing_out_spoils_a_gradient_that_needed_its_old_values(run):
+    q, k, v = run.dense(5, 7)
+    given = torch.ones_like(q)
+    loss = (given * q.clone().requires_grad_()).sum()
+    run(q, k, v, out=given)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_traced_and_exported_programs_take_new_inputs(run):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attnkit.attention(q, k, v, causal=True, backend=run.backend)
+
+    example, new = tuple(run.dense(5, 7)), run.dense(5, 7)
+    for program in (torch.jit.trace(Layer(), example), torch.export.export(Layer(), example).module()):
+        assert torch.equal(program(*new), run.check(*new, causal=True)[0])
+
+
 def test_inference_mode_and_autocast(run):
     q, k, v = run.dense(20, 30, dtype=torch.float16 if run.backend == "hopper" else torch.float32)
     for options in ({}, {"softcap": 5.0}):
         with torch.inference_mode(), torch.autocast(run.device, torch.bfloat16):
-            result = run(q, k, v, **options)
+            result = run(q, k, v, out=torch.empty_like(q), **options)
         assert_right(*result, q, k, v, **options)
 
 

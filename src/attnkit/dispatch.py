@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .backend.base import Run
 from .checks import check_flag, check_names
-from .forward_only import forward_only, needs_grad
+from .forward_only import forward_only, needs_grad, recording
 from .problem import Result, Tensors
 from .selection import plan, problem_of, signature
 
@@ -17,7 +17,7 @@ _TENSORS = ("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", 
 
 
 def dispatch(arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling():
+    if recording():
         # The operator checks the rest when it runs, but its schema would drop or convert these.
         check_names([name for name in arguments if name not in _TENSORS])
         check_flag(arguments, "causal")
@@ -38,6 +38,8 @@ def _planned(arguments: dict[str, Any]) -> tuple[Run, Tensors]:
         raise
     if "out" in tensors:
         _check_apart(tensors)
+        # Autograd cannot see a kernel write, and may have saved the old values.
+        torch.autograd.graph.increment_version(tensors["out"])
     return run, tensors
 
 

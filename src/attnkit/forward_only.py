@@ -12,6 +12,11 @@ from torch import Tensor
 _requires_grad = attrgetter("requires_grad")
 
 
+def recording() -> bool:
+    """Whether torch.compile, torch.export or torch.jit.trace is at work. None of them can see a kernel launch."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
 def needs_grad(tensors: Iterable[Tensor]) -> bool:
     """Whether autograd must see the call. An operator costs too much to go through otherwise."""
     return torch.is_grad_enabled() and any(map(_requires_grad, tensors))

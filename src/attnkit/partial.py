@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .backend.base import Run
 from .checks import FLOATS
-from .forward_only import forward_only, needs_grad
+from .forward_only import forward_only, needs_grad, recording
 from .hardware import hardware
 from .kernels.eager.softmax import Running
 from .problem import Spec
@@ -27,7 +27,7 @@ def merge(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     -inf is the identity. Give `sinks` to one part only. The output has the widest of the parts' dtypes.
     """
     outs, lses = _checked(list(parts))
-    traced = torch.compiler.is_compiling() or needs_grad(outs + lses)
+    traced = recording() or needs_grad(outs + lses)
     return _operator(outs, lses) if traced else _merge(outs, lses)
 
 

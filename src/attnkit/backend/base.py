@@ -45,7 +45,8 @@ class Backend(ABC):
 def too_long(problem: Problem) -> str | None:
     """The kernels address in 64 bits, but count tokens and tiles in 32."""
     size, q_size, heads, _ = problem.q.shape
-    if max(q_size * problem.group, problem.k.shape[1], size * heads * (q_size // 16 + 1) * 3) >= 1 << 30:
+    most_tiles = 3 * heads * (size * (q_size // 16) + problem.sequences)
+    if max(q_size * problem.group, problem.k.shape[1], most_tiles) >= 1 << 30:
         return "counts tokens and tiles up to 2**30, and this call has more: split the batch"
     return None
 

@@ -46,9 +46,8 @@ def epilogue(
     keyless = (rows >= work.seq.q_len) | (reference == float("-inf"))
     total = gl.convert_layout(gl.sum(lane_totals, 1), reference.type.layout, assert_trivial=True)
     total = gl.where(rows < work.seq.q_len, total, 0.0)
-    factor, lse = finish(
-        gl.where(keyless, float("-inf"), reference * call.scoring.unit), total, call.scoring.sinks, work.head
-    )
+    true_reference = gl.where(keyless, float("-inf"), reference * call.scoring.unit)
+    factor, lse = finish(true_reference, total, call.scoring.sinks, work.head)
     if call.lse is not None:
         gl.store(row_of(call.lse, work.batch, work.seq.q_start + rows, work.head), lse, rows < work.seq.rows)
 
@@ -56,9 +55,8 @@ def epilogue(
     sound = (total < TOTAL_LIMIT) & (keyless | (total > 0.5))
     for i in gl.static_range(len(sums)):
         sound &= gl.abs(gl.convert_layout(gl.sum(sums[i], 1), rows.type.layout, assert_trivial=True)) < float("inf")
-    rings.queue.parts[1].index(slot(rings.queue, tile) * rings.out[0].shape[0] + group).store(
-        gl.where(sound, 0, 1).to(gl.int8)
-    )
+    flags = rings.queue.parts[1].index(slot(rings.queue, tile) * rings.out[0].shape[0] + group)
+    flags.store(gl.where(sound, 0, 1).to(gl.int8))
 
     at = corner(target, work.batch, work.head, work.seq.q_start, work.seq.rows, row)
     # A second attempt's stores must land after the first's.

@@ -18,6 +18,7 @@ from ..launch import Launch, Pointer
 from ..portable.survey import survey
 from ..program import Program
 from ..scores import scoring
+from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
 from .config import configure
 from .consumer import consumer
@@ -38,7 +39,7 @@ def program(problem: Problem, target: Hardware) -> Program:
         config = replace(config, hold_q=False)
     batch, launches, scratch = survey(problem, target, (config.rows, config.keys))
     size, q_size, heads, _ = problem.q.shape
-    most_tiles = heads * (size * triton.cdiv(q_size, config.rows) + problem.sequences * problem.packed)
+    most_tiles = heads * (size * ceil_div(q_size, config.rows) + problem.sequences * problem.packed)
     tile_order = order(problem, most_tiles, target.processors)
     counters = {"counter": Spec.new((1,), torch.int32, device)} if problem.uniform and tile_order.claims else {}
     if problem.uniform:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
@@ -59,7 +57,7 @@ def zero_row(part: gl.shared_memory_descriptor, slot: gl.tensor, row: gl.tensor)
 
 
 @gluon.jit
-def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.constexpr) -> Any:
+def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
     return corner(x, work.batch, kv_head, work.seq.k_start, work.seq.end, first_key(work, step, KEYS))
 
 
@@ -90,6 +88,7 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
         kv_head = work.head // group
+        suspect = (work.attempt != FAST) & (work.seq.holes != 0) & (work.anchor < work.seq.end)
         fill_scores(maps, rings, n, work, kv_head, 0, config)
         for step in range(work.steps):
             n += 1
@@ -98,9 +97,7 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
             if step + 1 < work.steps:
                 fill_scores(maps, rings, n, work, kv_head, step + 1, config)
             at = keys_at(maps.v, work, kv_head, step, KEYS)
-            if batch.key_bits is not None and (work.attempt != FAST) & (work.seq.holes != 0) & (
-                work.anchor < work.seq.end
-            ):
+            if batch.key_bits is not None and suspect:
                 copy(maps.v, rings.v, n, at, unscrubbed)
                 mbarrier.wait(unscrubbed, scrubs & 1)
                 scrub(rings.v, n, tile_words(batch, work, step, KEYS), KEYS)

@@ -15,6 +15,7 @@ from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, read, walk, write, write_wor
 
 TAIL_ROUNDS = 2
 CLAIM_ROUNDS = 4
+"""In rounds of one tile for each block: the length of `Order.tail`, and the run past which tiles are claimed."""
 IN_FLIGHT = gl.constexpr(3)
 """The tile being finished, the one being computed and the one being loaded."""
 

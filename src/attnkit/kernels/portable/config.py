@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import triton
 
 from ...hardware import Hardware
 from ...problem import ALIGNED_KEYS, Problem
+from ..sizes import ceil_div, power_of_two
 
 FEW_ROWS = 16
 SHORT_ROWS = 512
@@ -19,7 +19,7 @@ WIDEST = 256
 """Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
 MIN_KEYS_TO_SPLIT = (512, 2048)
 """For few rows, and for more. Below this the second launch costs more than it saves."""
-MIN_SPLIT_KEYS = 128
+MIN_KEYS_IN_SPLIT = 128
 WORKSPACE_BYTES = 48 << 20
 SHRINK: tuple[tuple[str, Any], ...] = (
     ("stages", 2),
@@ -57,7 +57,7 @@ class Config:
 
 
 def _padded(dim: int) -> int:
-    return max(16, triton.next_power_of_2(dim))
+    return max(16, power_of_two(dim))
 
 
 def configs(problem: Problem, target: Hardware) -> list[Config]:
@@ -101,8 +101,8 @@ def _shrinking(config: Config) -> Iterator[Config]:
 def programs(problem: Problem, config: Config) -> tuple[int, int]:
     """Row tiles for each KV head and dense sequence, and programs for each split."""
     size, q_size = problem.q.shape[:2]
-    tiles = triton.cdiv(q_size * config.group, config.rows)
-    return tiles, size * tiles * problem.k.shape[2] * triton.cdiv(config.v_dim, config.v_width)
+    tiles = ceil_div(q_size * config.group, config.rows)
+    return tiles, size * tiles * problem.k.shape[2] * ceil_div(config.v_dim, config.v_width)
 
 
 def splits(problem: Problem, config: Config, target: Hardware) -> int:
@@ -111,9 +111,8 @@ def splits(problem: Problem, config: Config, target: Hardware) -> int:
     keys = min(kv_len, problem.left + problem.right + config.rows)
     if problem.packed:
         keys = min(keys * max(1, config.rows / (q_len * config.group)), problem.k.shape[1])
-    size, q_size, heads, _ = problem.q.shape
-    part_bytes = 4 * size * q_size * heads * (config.v_dim + 2)
     if keys < MIN_KEYS_TO_SPLIT[config.rows > FEW_ROWS]:
         return 1
+    part_bytes = 4 * math.prod(problem.q.shape[:3]) * (config.v_dim + 2)
     wanted = 2 * target.processors // programs(problem, config)[1]
-    return max(1, min(wanted, int(keys) // MIN_SPLIT_KEYS, WORKSPACE_BYTES // part_bytes))
+    return max(1, min(wanted, int(keys) // MIN_KEYS_IN_SPLIT, WORKSPACE_BYTES // part_bytes))

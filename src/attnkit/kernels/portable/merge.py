@@ -13,6 +13,7 @@ from ...problem import Spec
 from ..addressing import Vector, View, items_of, row_of, view
 from ..launch import Launch, Number
 from ..program import Program
+from ..sizes import ceil_div, power_of_two
 from ..softmax import finish, normalized, online
 
 
@@ -47,12 +48,12 @@ def merging(
 ) -> Launch:
     """A launch that writes the tensors `out` and `lse`, reading `block` copies at a time."""
     size, tokens, heads, dim = out.shape
-    width = min(triton.next_power_of_2(dim), 128)
+    width = min(power_of_two(dim), 128)
     rows = max(1, 2048 // (block * width))
     shape = Shape(Number(size * tokens * heads), size, tokens, heads, copies)
     outputs = view("out", out, hinted=True), view("lse", lse)
     arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim)))
-    return Launch(merge_kernel, triton.cdiv(size * tokens * heads, rows) * triton.cdiv(dim, width), arguments, target)
+    return Launch(merge_kernel, ceil_div(size * tokens * heads, rows) * ceil_div(dim, width), arguments, target)
 
 
 def merging_pairs(specs: tuple[Spec, ...], dtype: torch.dtype, target: Hardware) -> Program:

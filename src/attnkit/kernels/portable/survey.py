@@ -13,6 +13,7 @@ from ...problem import ALIGNED_KEYS, Problem, Spec
 from ..addressing import Vector, View, element, items_of, row_of, vector, view
 from ..batch import FIELDS, Batch, Sequence, key_words, lane_keys
 from ..launch import Launch, Number, Pointer
+from ..sizes import ceil_div
 
 CHUNK = tl.constexpr(1024)
 
@@ -50,7 +51,7 @@ def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = No
         if problem.packed:
             sizes["tiles"] = 1 + 2 * (q_size // tile[0] + count)
         if problem.pads_keys:
-            sizes["key_bits"] = count * triton.cdiv(k_size, tile[1]) * 4
+            sizes["key_bits"] = count * ceil_div(k_size, tile[1]) * 4
     elif problem.packed:
         sizes["owners"] = q_size
     used = 0
