@@ -1,7 +1,4 @@
-"""Edge cases to run under a GPU checker, with each tensor in an allocation of its own:
-
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name regex='_attention|survey_|merge_' python edge_cases.py
-"""
+"""Edge cases to run under compute-sanitizer, as docs/internals.md shows."""
 
 import itertools
 import math

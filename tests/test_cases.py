@@ -148,8 +148,10 @@ def test_blocks_of_the_torch_back_end_join_up(run, monkeypatch):
     if run.backend != "torch":
         pytest.skip("about the torch back end")
     monkeypatch.setattr("attnkit.kernels.eager.blocks.BLOCK_SCORES", 4096)
+    monkeypatch.setattr("attnkit.kernels.eager.spans.WORTH_CUTTING", 0)
     q, k, v = run.dense(150, 170, dtype=FP32, **GROUPED)
     run.check(q, k, v, window=(60, 3), sinks=run.randn(4), bias=run.randn(150, 170))
+    run.check(q, k, v, mask=torch.arange(170, device=run.device) >= run.ints([9, 100]).view(2, 1, 1, 1), causal=True)
     run.check(q, k, v, softcap=4.0, causal=True, q_lens=run.ints([150, 20]))
 
 

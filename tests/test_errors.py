@@ -38,6 +38,7 @@ LENS = torch.tensor([1, 2])
         ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
         ({"scale": torch.tensor(1.0)}, TypeError, "scale must be a Python number; got a tensor"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"softcap": 1e39}, ValueError, "softcap must be finite, and within"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
         ({"window": 4}, TypeError, r"window must be \(left, right\).*got int 4"),
         ({"window": (1.0, 0)}, TypeError, "window must be"),

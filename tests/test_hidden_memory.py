@@ -48,6 +48,7 @@ def test_under_a_key_padding_mask(run, garbage, dim, causal, dtype):
     mask = torch.stack([key >= 133, key < 261, holes, key < 0, key != 77])
     dirty = [x.masked_fill(~mask[..., None, None], garbage) for x in (k, v)]
     assert_unmoved(run, (q, k, v), (q, *dirty), mask=mask[:, None, None], causal=causal)
+    assert_unmoved(run, (q, k, v), (q, *dirty), mask=mask[:, None, None], kv_lens=run.ints([400, 420, 420, 9, 100]))
 
 
 def test_left_padding_beside_a_bias(run, garbage):

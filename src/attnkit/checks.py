@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -61,8 +60,8 @@ def describe(arguments: dict[str, Any]) -> Problem:
             f"self-attention, or q_offset=kv_lens - {q_size} for new tokens over a cache"
         )
     softcap = _number(arguments, "softcap", 0.0)
-    if softcap < 0:
-        raise ValueError(f"softcap must be positive, or 0 or None for no cap; got {softcap}")
+    if softcap and softcap < 1e-8:
+        raise ValueError(f"softcap must be positive (1e-8 or more), or 0 or None for no cap; got {softcap}")
     return Problem(
         specs=specs,
         outputs=outputs,
@@ -184,8 +183,8 @@ def _number(arguments: dict[str, Any], name: str, default: float) -> float:
     value = arguments.get(name, default)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a Python number; got {_shown(value)}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite; got {value}")
+    if not abs(float(value)) <= 1e30:
+        raise ValueError(f"{name} must be finite, and within ±1e30 since scores are float32; got {value}")
     return float(value)
 
 

@@ -127,9 +127,14 @@ class Problem:
         return bool(specs) and all(x.vectorized and x.shape[3] % ALIGNED_KEYS == 0 for x in specs)
 
     @property
+    def has_lengths(self) -> bool:
+        """Whether a tensor gives lengths or offsets."""
+        return bool(self.specs.keys() & {"cu_seqlens_q", "q_lens", "kv_lens", "q_offset"})
+
+    @property
     def uniform(self) -> bool:
         """Whether the shapes alone say where every sequence's tokens are."""
-        return not (self.packed or self.pads_keys or self.specs.keys() & {"q_lens", "kv_lens", "q_offset"})
+        return not (self.has_lengths or self.pads_keys)
 
     @property
     def key_capacity(self) -> int:

@@ -58,4 +58,4 @@ def checked(problem: Problem, run: Run) -> Run:
         check_metadata(problem, tensors)
         return run(tensors)
 
-    return run if problem.uniform else check_and_run
+    return check_and_run if problem.has_lengths else run

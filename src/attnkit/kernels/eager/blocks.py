@@ -19,31 +19,49 @@ BLOCK_SCORES = 1 << 22
 
 def attend(span: Span, problem: Problem, sinks: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """(rows, output, LSE) for each block of rows that sees a key, as [batch, head, row, item]."""
-    batch, heads, q_len, _ = span.q.shape
     fused = fusable(problem) and not span.shares_keys
-    if fused and span.plain:
-        size = q_len
-    elif fused:
-        planes = max([1, *(x.shape[0] * x.shape[1] for x in (span.bias, span.mask) if x is not None)])
-        size = min(max(BLOCK_SCORES // (planes * span.k.shape[2]), 32), 256)
-    else:
-        size = min(max(math.isqrt(BLOCK_SCORES // (batch * heads)), 16), q_len)
+    size, q_len = _block_rows(span, fused), span.q.shape[2]
     for first in range(0, q_len, size):
         rows = slice(first, min(first + size, q_len))
-        keys = span.reach(rows)
-        if not keys:
-            continue
-        if fused:
-            out, lse = _fused(span, problem, rows, slice(keys.start, keys.stop))
-            if sinks is None:
-                yield rows, out, lse
-                continue
-            state = Running.finished(out, lse)
-        else:
-            step = max(BLOCK_SCORES // (batch * heads * size), 16)
-            blocks = (_explicit(span, problem, rows, slice(at, min(at + step, keys.stop))) for at in keys[::step])
-            state = functools.reduce(Running.join, blocks)
-        yield rows, *(state if sinks is None else state.with_sinks(sinks[:, None, None])).finish()
+        if span.reach(rows):
+            out, lse = _block(span, problem, rows, sinks, fused)
+            if span.holes and not out.sum(dtype=lse.dtype).isfinite():
+                # A weight of 0 does not stop a NaN. That is rare, and copying K and V costs more than decoding.
+                span = span.scrubbed()
+                out, lse = _block(span, problem, rows, sinks, fused)
+            yield rows, out, lse
+
+
+def _block_rows(span: Span, fused: bool) -> int:
+    batch, heads, q_len, _ = span.q.shape
+    if not fused:
+        return min(max(math.isqrt(BLOCK_SCORES // (batch * heads)), 16), q_len)
+    if span.plain:
+        return q_len
+    given = [x.shape for x in (span.bias, span.mask) if x is not None]
+    planes_batch, planes_heads, rows, _ = torch.broadcast_shapes((1, 1, 1, 1), *given)
+    banded = span.banded(slice(0, q_len), slice(0, span.k.shape[2]))
+    if rows == 1 and not banded:
+        return q_len
+    most = max(BLOCK_SCORES // (planes_batch * planes_heads * span.k.shape[2]), 32)
+    # Short blocks skip more of what a band hides.
+    return min(most, 256) if banded else most
+
+
+def _block(span: Span, problem: Problem, rows: slice, sinks: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
+    keys = span.reach(rows)
+    if fused:
+        out, lse = _fused(span, problem, rows, slice(keys.start, keys.stop))
+        if sinks is None:
+            return out, lse
+        state = Running.finished(out, lse)
+    else:
+        step = max(BLOCK_SCORES // (math.prod(span.q.shape[:2]) * (rows.stop - rows.start)), 16)
+        # In 16 bits each block of K and V is copied to float32, and that must stay small too.
+        step = min(step, 4096)
+        blocks = (_explicit(span, problem, rows, slice(at, min(at + step, keys.stop))) for at in keys[::step])
+        state = functools.reduce(Running.join, blocks)
+    return (state if sinks is None else state.with_sinks(sinks[:, None, None])).finish()
 
 
 def fusable(problem: Problem) -> bool:
@@ -57,6 +75,11 @@ def flash(
 ) -> tuple[Tensor, Tensor]:
     """Torch's fused CPU kernel. It needs at least one key, and it takes rows to be contiguous without checking."""
     q, k, v = (x if x.stride(3) == 1 and x.stride(2) >= x.shape[3] else _compact(x) for x in (q, k, v))
+    batch, heads, q_len, dim = q.shape
+    if q_len == 1 and heads > k.shape[1] and not causal and (bias is None or bias.shape[1] == 1):
+        # Decoding is bound by memory, so let a group's heads be the rows of one, which reads K and V once.
+        out, lse = flash(q.reshape(batch, k.shape[1], -1, dim), k, v, False, scale, bias)
+        return out.reshape(q.shape), lse.reshape(batch, heads, 1)
     return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
 
 
@@ -70,12 +93,15 @@ def _fused(span: Span, problem: Problem, rows: slice, keys: slice) -> tuple[Tens
         out, lse = flash(q, k, v, span.triangular, problem.scale)
         return out, lse[..., None]
     dtype = torch.promote_types(q.dtype, torch.float32)
-    bias = q.new_zeros((), dtype=dtype) if span.bias is None else span.block(span.bias, rows, keys).to(dtype)
-    bias = torch.where(span.visible(rows, keys), bias, -math.inf).contiguous()
-    out, lse = flash(q, k, v, False, problem.scale, bias)
-    # The kernel gives a keyless row an LSE of 0.
-    keyless = bias.amax(3, keepdim=True) == -math.inf
-    return out.masked_fill_(keyless, 0), lse[..., None].masked_fill(keyless, -math.inf)
+    bias = q.new_zeros(1, 1, 1, 1, dtype=dtype) if span.bias is None else span.block(span.bias, rows, keys).to(dtype)
+    if (seen := span.visible(rows, keys)) is not None:
+        bias = torch.where(seen, bias, -math.inf)
+    out, lse = flash(q, k, v, False, problem.scale, bias if bias.stride(3) == 1 else _compact(bias))
+    lse = lse[..., None]
+    if not lse.all():  # The kernel gives a keyless row an LSE of 0.
+        keyless = bias.amax(3, keepdim=True) == -math.inf
+        out, lse = out.masked_fill_(keyless, 0), lse.masked_fill(keyless, -math.inf)
+    return out, lse
 
 
 def _explicit(span: Span, problem: Problem, rows: slice, keys: slice) -> Running:
@@ -92,7 +118,9 @@ def _explicit(span: Span, problem: Problem, rows: slice, keys: slice) -> Running
         s.div_(problem.softcap).tanh_().mul_(problem.softcap)
     if span.bias is not None:
         s += span.block(span.bias, rows, keys)
-    top = s.masked_fill_(~span.visible(rows, keys), -math.inf).amax(3, keepdim=True)
+    if (seen := span.visible(rows, keys)) is not None:
+        s.masked_fill_(~seen, -math.inf)
+    top = s.amax(3, keepdim=True)
     e = s.sub_(finite(top)).exp_()
     return Running(_product(e.view(grouped), v).view(batch, heads, count, -1), top, e.sum(3, keepdim=True))
 

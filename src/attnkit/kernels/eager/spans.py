@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem, Tensors
+
+WORTH_CUTTING = 1 << 20
+"""Scores in a sequence from which skipping its padded keys repays a call for each sequence."""
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Span:
     mask: Tensor | None
     low: int
     high: int
+    holes: bool
+    """Whether the mask pads keys, which may then hold anything."""
 
     shares_keys = False
     """Whether it holds keys that some rows must be shielded from, even if they are NaN."""
@@ -42,8 +46,18 @@ class Span:
     @property
     def plain(self) -> bool:
         """Whether nothing but a top-left causal mask, at most, hides keys."""
-        banded = self.low > 1 - self.q.shape[2] or not (self.triangular or self.high >= self.k.shape[2])
-        return self.bias is None and self.mask is None and not banded
+        simple = self.low <= 1 - self.q.shape[2] and (self.triangular or self.high >= self.k.shape[2])
+        return simple and self.bias is None and self.mask is None
+
+    def banded(self, rows: slice, keys: slice) -> bool:
+        """Whether position hides any of these keys from any of these rows."""
+        return rows.stop - 1 + self.low > keys.start or rows.start + self.high < keys.stop
+
+    def scrubbed(self) -> Span:
+        """With zeros in K and V under the holes."""
+        assert self.mask is not None
+        k, v = (torch.where(self.mask.mT, x, 0) for x in (self.k, self.v))
+        return replace(self, k=k, v=v, holes=False)
 
     def reach(self, rows: slice) -> range:
         """The keys that these rows might see."""
@@ -53,11 +67,15 @@ class Span:
         """Part of the bias or mask."""
         return _cut(x, slice(None), rows, keys)
 
-    def visible(self, rows: slice, keys: slice) -> Tensor:
+    def visible(self, rows: slice, keys: slice) -> Tensor | None:
+        """None if all are."""
+        mask = None if self.mask is None else self.block(self.mask, rows, keys)
+        if not self.banded(rows, keys):
+            return mask
         key = torch.arange(keys.start, keys.stop, device=self.q.device)
         lo, hi = self._bounds(rows)
         seen = (key >= lo) & (key < hi)
-        return seen if self.mask is None else seen & self.block(self.mask, rows, keys)
+        return seen if mask is None else seen & mask
 
     def _bounds(self, rows: slice) -> tuple[Tensor, Tensor]:
         row = torch.arange(rows.start, rows.stop, device=self.q.device).view(1, 1, -1, 1)
@@ -75,6 +93,9 @@ class MaskedSpan(Span):
 
     shares_keys = True
 
+    def banded(self, rows: slice, keys: slice) -> bool:
+        return True
+
     def block(self, x: Tensor, rows: slice, keys: slice) -> Tensor:
         if self.k_start is None:
             return super().block(x, rows, keys)
@@ -90,16 +111,18 @@ def on_host(problem: Problem) -> bool:
 
 
 def spans(problem: Problem, tensors: Tensors) -> Iterator[Span]:
-    names = ("q", "k", "v", "bias", "mask")
-    views: list[Any] = [problem.view(tensors, x).transpose(1, 2) if x in tensors else None for x in names]
-    q_size, k_size = problem.q.shape[1], problem.k.shape[1]
+    q, k, v = (problem.view(tensors, x).transpose(1, 2) for x in "qkv")
+    bias, mask = (problem.view(tensors, x).transpose(1, 2) if x in tensors else None for x in ("bias", "mask"))
+    if mask is not None and problem.pads_keys:
+        mask = mask[:, :1, :1]
+    (_, heads, q_size, _), k_size = q.shape, k.shape[2]
     everything = (slice(None), slice(0, q_size))
-    if problem.uniform:
-        yield Span(everything, *views, *problem.band(q_size, k_size))  # type: ignore[call-arg]
-    elif on_host(problem):
-        yield from _sequences(problem, tensors, *views)
+    if not on_host(problem) and not problem.uniform:
+        yield MaskedSpan(everything, q, k, v, bias, mask, -q_size, k_size, False, *_row_bounds(problem, tensors))
+    elif problem.uniform or (not problem.has_lengths and heads * q_size * k_size < WORTH_CUTTING):
+        yield Span(everything, q, k, v, bias, mask, *problem.band(q_size, k_size), problem.pads_keys)
     else:
-        yield MaskedSpan(everything, *views, -q_size, k_size, *_row_bounds(problem, tensors))  # type: ignore[call-arg]
+        yield from _sequences(problem, tensors, q, k, v, bias, mask)
 
 
 def _cut(x: Tensor, batch: slice, rows: slice, keys: slice) -> Tensor:
@@ -135,14 +158,9 @@ def _sequences(
             continue
         own_k, own_v = (x[batch, :, k_start + first : k_start + end] for x in (k, v))
         own_bias, own_mask = (None if x is None else _cut(x, batch, rows, slice(first, end)) for x in (bias, mask))
-        if own_mask is not None and problem.pads_keys:
-            own_mask = own_mask[:, :1, :1]
-            if holes:
-                # The fused kernel adds its mask, which would not stop a NaN.
-                own_k, own_v = (x.masked_fill(~own_mask.mT, 0) for x in (own_k, own_v))
-            else:
-                own_mask = None
-        yield Span((batch, rows), q[batch, :, rows], own_k, own_v, own_bias, own_mask, low - first, high - first)
+        own_mask = own_mask if holes or not problem.pads_keys else None
+        own_q = q[batch, :, rows]
+        yield Span((batch, rows), own_q, own_k, own_v, own_bias, own_mask, low - first, high - first, holes)
 
 
 def _row_bounds(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:
