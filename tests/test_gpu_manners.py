@@ -1,5 +1,6 @@
-"""Graphs, streams, devices, host waits, compile counts and memory. All but the last test need a GPU."""
+"""Graphs, streams, devices, host waits, compile counts and memory. Most of these need a GPU."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -129,6 +130,31 @@ def test_tensors_on_a_device_that_is_not_current(gpu):
     q, k, v = other.dense(200, 200)
     assert_rows(other(q, k, v.fill_(1)), [1] * 200)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_launches_use_the_tensors_device_and_restore_the_current_one(monkeypatch, fails):
+    """A mock of two GPUs, for machines that lack them."""
+    pytest.importorskip("triton")
+    from attnkit.kernels.program import Program
+
+    current, seen = [0], []
+
+    def exchange(device):
+        current.append(device)
+        return current[-2]
+
+    def launch(tensors, stream):
+        seen.append((current[-1], stream))
+        if fails:
+            raise RuntimeError("launch failed")
+
+    for name in ("_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"):
+        monkeypatch.setattr(torch._C, name, exchange, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: f"stream of {device}", raising=False)
+    with pytest.raises(RuntimeError) if fails else contextlib.nullcontext():
+        Program(torch.device("cuda", 1), [launch], {})({"out": None})
+    assert seen == [(1, "stream of 1")] and current[-1] == 0
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,6 @@ def measure(
         except Exception as error:  # A peer may fail in any way of its own.
             left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
     chosen = explain(*x[:3], cu_seqlens_q=x.offsets, cu_seqlens_k=x.offsets, causal=x.causal, backend=backend).backend
-    # cuDNN's packed call waits for the GPU, which a graph cannot hold.
+    # Capturing cuDNN's packed call fails.
     times = race(calls, device, method, uncapturable=["cudnn"] if x.lengths else [])
     return Measurement(workload, chosen, times, errors, left_out)

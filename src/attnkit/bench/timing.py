@@ -53,9 +53,10 @@ def race(
     }
     repeats = {name: max(1, int(method.burst_ms / 1e3 / _seconds(run, 1, device))) for name, (run, _) in runs.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    shuffler = random.Random(0)
     for _ in range(method.rounds):
-        for name in shuffler.sample(list(runs), len(runs)):
+        for name in random.sample(list(runs), len(runs)):
             run, calls = runs[name]
+            # A GPU at its power limit keeps for a while the clock that the last candidate left it at.
+            _seconds(run, max(1, repeats[name] // 2), device)
             samples[name].append(_seconds(run, repeats[name], device) / calls * 1e6)
     return {name: statistics.median(times) for name, times in samples.items()}
