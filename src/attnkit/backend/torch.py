@@ -9,7 +9,7 @@ import torch
 
 from ..checks import FLOATS, MAX_DIM
 from ..kernels.eager.blocks import attend, flash, fusable
-from ..kernels.eager.spans import spans
+from ..kernels.eager.spans import at_most_causal, spans
 from ..problem import Problem, Result, Tensors
 from .base import Backend, Run, checked
 
@@ -27,7 +27,7 @@ class Torch(Backend):
         q_size, k_size = problem.q.shape[1], problem.k.shape[1]
         low, high = problem.band(q_size, k_size)
         bare = problem.uniform and not problem.specs.keys() & {"bias", "mask", "sinks"}
-        if bare and fusable(problem) and low <= 1 - q_size and high in (1, k_size):
+        if bare and fusable(problem) and at_most_causal(low, high, q_size, k_size):
             return functools.partial(_whole, problem, high < k_size)
         return checked(problem, functools.partial(_blockwise, problem))
 

@@ -19,6 +19,11 @@ WORTH_CUTTING = 1 << 20
 """Scores in a sequence from which skipping its padded keys repays a call for each sequence."""
 
 
+def at_most_causal(low: int, high: int, q_len: int, kv_len: int) -> bool:
+    """Whether a band hides nothing, or just what a top-left causal mask does."""
+    return low <= 1 - q_len and (high == 1 or high >= kv_len)
+
+
 @dataclass
 class Span:
     """Tensors are [batch, head, token, item]. Row i sees keys [i + low, i + high)."""
@@ -45,8 +50,8 @@ class Span:
 
     @property
     def plain(self) -> bool:
-        """Whether nothing but a top-left causal mask, at most, hides keys."""
-        simple = self.low <= 1 - self.q.shape[2] and (self.triangular or self.high >= self.k.shape[2])
+        """Whether it needs no mask tensor."""
+        simple = at_most_causal(self.low, self.high, self.q.shape[2], self.k.shape[2])
         return simple and self.bias is None and self.mask is None
 
     def banded(self, rows: slice, keys: slice) -> bool:
