@@ -106,9 +106,12 @@ def test_compile_a_packed_call_whose_inputs_require_grad(run):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("options", [{"dropout_p": 0.1}, {"causal": "no"}], ids=str)
-def test_compile_drops_no_bad_option(options):
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [({"dropout_p": 0.1}, TypeError), ({"causal": "no"}, TypeError), ({"backend": ""}, ValueError)],
+)
+def test_compile_drops_no_bad_option(options, error):
     q = torch.randn(1, 3, 1, 8)
     torch.compiler.reset()
-    with pytest.raises(TypeError, match=next(iter(options))):
+    with pytest.raises(error, match=next(iter(options))):
         torch.compile(lambda: attnkit.attention(q, q, q, **options), backend="aot_eager")()

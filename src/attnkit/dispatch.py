@@ -80,7 +80,7 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
         get("softcap"),
         bool(get("causal")),
         return_lse,
-        get("backend") or "auto",
+        "auto" if get("backend") is None else get("backend"),
     )
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
