@@ -1,9 +1,26 @@
 """Attention for inference in PyTorch."""
 
-from .api import attention, explain, varlen_attention
+from .allocator import OutOfPages, PageAllocator
+from .api import attention, explain, paged_attention, plan, varlen_attention
+from .cache import PagedKVCache
 from .options import Options
 from .partial import merge
+from .planning import Plan
 from .selection import Explanation, backends
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "Options", "attention", "backends", "explain", "merge", "varlen_attention"]
+__all__ = [
+    "Explanation",
+    "Options",
+    "OutOfPages",
+    "PageAllocator",
+    "PagedKVCache",
+    "Plan",
+    "attention",
+    "backends",
+    "explain",
+    "merge",
+    "paged_attention",
+    "plan",
+    "varlen_attention",
+]

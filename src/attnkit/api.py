@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from .cache import PagedKVCache
+from .checks import check_names
 from .dispatch import dispatch
 from .options import Options
+from .planning import Plan
 from .selection import Explanation, choose, problem_of, signature
+
+_PACKED = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 
 
 def attention(
@@ -38,6 +43,7 @@ def attention(
     """
     if "cu_seqlens_q" in options or "cu_seqlens_k" in options:
         raise TypeError("cu_seqlens_q and cu_seqlens_k describe a packed batch: call varlen_attention")
+    check_names(options)
     return dispatch({"q": q, "k": k, "v": v, "q_lens": q_lens, "kv_lens": kv_lens, **options})
 
 
@@ -66,19 +72,94 @@ def varlen_attention(
     Returns:
         `[q_tokens, heads, v_dim]` in q's dtype, or `(out, lse)` with `return_lse=True`.
     """
+    check_names(options)
     _check_hints(max_seqlen_q, max_seqlen_k)
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a torch.Tensor; got None (dense batches go to attention)")
     return dispatch({"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, **options})
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Explanation:
+def paged_attention(
+    q: Tensor,
+    cache: PagedKVCache,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    draft_mask: Tensor | None = None,
+    plan: Plan | None = None,
+    **options: Unpack[Options],
+) -> Any:
+    """Exact attention over a paged cache, for any mix of decoding, drafts and prefill.
+
+    Args:
+        q: `[tokens, heads, dim]`, the new tokens of all requests. Write their keys to the cache first.
+        cache: The pages.
+        page_table: `[requests, max_pages]` page ids. Entries past a length or behind the window may hold anything.
+        kv_lens: Each request's keys, those of its new tokens included.
+        cu_seqlens_q: `[requests + 1]` offsets into q, from 0. By default each request has one token.
+        draft_mask: `[tokens, max_draft]`: whether a token sees each of its request's new tokens. A request
+            with more than `max_draft` of them is no draft, and its rows are not read.
+        plan: From `attnkit.plan`, to do a step's scheduling once for all layers.
+        options: See `Options`. Prefill needs `causal=True`.
+
+    Returns:
+        `[tokens, heads, v_dim]` in q's dtype, or `(out, lse)` with `return_lse=True`.
+    """
+    return dispatch(_paged(q, cache, page_table, kv_lens, cu_seqlens_q, draft_mask, plan, **options))
+
+
+def plan(
+    q: Tensor,
+    cache: PagedKVCache,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    draft_mask: Tensor | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Schedule a step once for all layers. Takes the arguments of `paged_attention`; q's values are not read."""
+    return Plan(_paged(q, cache, page_table, kv_lens, cu_seqlens_q, draft_mask, **options))
+
+
+def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest: Any, **arguments: Any) -> Explanation:
     """The back end that a call would run on, and why each other one would not. Nothing is compiled or run.
 
-    Takes the arguments of `attention`, or by keyword those of `varlen_attention`.
+    Takes the arguments of `attention`, `varlen_attention` or `paged_attention`.
     """
-    _check_hints(arguments.pop("max_seqlen_q", None), arguments.pop("max_seqlen_k", None))
-    return choose(problem_of(signature({"q": q, "k": k, "v": v, **arguments})[0]))
+    if isinstance(k, PagedKVCache):
+        arguments = _paged(q, k, *rest, **arguments) if v is None else _paged(q, k, v, *rest, **arguments)
+    else:
+        arguments |= dict(zip(_PACKED[: len(rest)], rest, strict=True))
+        check_names(arguments.keys() - {"q_lens", "kv_lens", *_PACKED})
+        _check_hints(arguments.pop("max_seqlen_q", None), arguments.pop("max_seqlen_k", None))
+        arguments |= {"q": q, "k": k, "v": v}
+    return choose(problem_of(signature(arguments)[0]))
+
+
+def _paged(
+    q: Tensor,
+    cache: PagedKVCache,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    draft_mask: Tensor | None = None,
+    plan: Plan | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    check_names(options)
+    if not isinstance(cache, PagedKVCache):
+        raise TypeError(f"cache must be an attnkit.PagedKVCache(key, value); got {type(cache).__name__}")
+    if not isinstance(page_table, Tensor):
+        raise TypeError(f"page_table must be a torch.Tensor; got {type(page_table).__name__}")
+    if isinstance(plan, Plan):
+        options.update(plan=plan.tables, plan_terms=plan.terms)
+    elif plan is not None:
+        raise TypeError(f"plan must come from attnkit.plan; got {type(plan).__name__}")
+    options.update(q=q, k=cache.key, v=cache.value, k_scale=cache.k_scale, v_scale=cache.v_scale)
+    options.update(page_table=page_table, kv_lens=kv_lens, cu_seqlens_q=cu_seqlens_q, draft_mask=draft_mask)
+    return options
 
 
 def _check_hints(max_seqlen_q: object, max_seqlen_k: object) -> None:

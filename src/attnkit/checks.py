@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .options import Options
-from .problem import FAR, Problem, Spec
+from .problem import FAR, FP8, Problem, Spec, starts
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -28,11 +28,12 @@ def check_names(given: Iterable[str]) -> None:
 
 def describe(arguments: dict[str, Any]) -> Problem:
     """`arguments` has a `Spec` for each tensor, and leaves out what is None."""
+    paged = "page_table" in arguments
     packed = "cu_seqlens_q" in arguments or "cu_seqlens_k" in arguments
-    q, k, v = _tokens(arguments, packed)
+    q, k, v = _cached(arguments) if paged else _tokens(arguments, packed)
     specs = {"q": q.as_tokens(), "k": k.as_tokens(), "v": v.as_tokens()}
     _, q_size, heads, dim = specs["q"].shape
-    sequences = _offsets(arguments, specs) if packed else q.shape[0]
+    sequences = _requests(arguments, specs) if paged else _offsets(arguments, specs) if packed else q.shape[0]
 
     each_sequence = ["q_lens", "kv_lens"] + ["q_offset"] * isinstance(arguments.get("q_offset"), Spec)
     for name in each_sequence:
@@ -53,7 +54,7 @@ def describe(arguments: dict[str, Any]) -> Problem:
 
     left, right = _window(arguments.get("window", (None, None)))
     right = 0 if check_flag(arguments, "causal") else right
-    unplaced = "kv_lens" in arguments and "q_lens" not in arguments and "q_offset" not in arguments
+    unplaced = "kv_lens" in arguments and not arguments.keys() & {"q_lens", "q_offset", "page_table"}
     if unplaced and q_size > 1 and min(left, right) < FAR:
         raise ValueError(
             f"kv_lens with {q_size} queries and causal or window is ambiguous: pass q_lens=kv_lens for padded "
@@ -72,6 +73,8 @@ def describe(arguments: dict[str, Any]) -> Problem:
         right=right,
         q_offset=None if "q_offset" in specs else _shared_offset(arguments.get("q_offset")),
         backend=arguments.get("backend", "auto"),
+        invariant=check_flag(arguments, "batch_invariant"),
+        latent=arguments.get("aliased", False) and starts(v, k),
     )
 
 
@@ -94,11 +97,16 @@ def _tensor(arguments: dict[str, Any], name: str, dtypes: tuple[torch.dtype, ...
     return spec
 
 
-def _tokens(arguments: dict[str, Any], packed: bool) -> tuple[Spec, Spec, Spec]:
+def _queries(arguments: dict[str, Any]) -> Spec:
     q = _tensor(arguments, "q", FLOATS)
-    k, v = (_tensor(arguments, name, (q.dtype,)) for name in "kv")
     if q.dtype == torch.float64 and q.device.type != "cpu":
         raise TypeError(f"q is torch.float64 on {q.device}, but float64 runs only on the CPU: use float32")
+    return q
+
+
+def _tokens(arguments: dict[str, Any], packed: bool) -> tuple[Spec, Spec, Spec]:
+    q = _queries(arguments)
+    k, v = (_tensor(arguments, name, (q.dtype,)) for name in "kv")
     for name, spec in zip("qkv", (q, k, v), strict=True):
         if len(spec.shape) != (3 if packed else 4):
             layout = "[tokens, heads, dim]" if packed else "[batch, seq, heads, dim]"
@@ -118,6 +126,46 @@ def _tokens(arguments: dict[str, Any], packed: bool) -> tuple[Spec, Spec, Spec]:
             f"q's heads must be a multiple of k's; {shapes} (pass [batch, heads, seq, dim] as .transpose(1, 2))"
         )
     return q, k, v
+
+
+def _cached(arguments: dict[str, Any]) -> tuple[Spec, Spec, Spec]:
+    """q, and the pages of a cache, which has checked itself."""
+    q, k, v = _queries(arguments), arguments["k"], arguments["v"]
+    if k.device != q.device:
+        raise ValueError(f"cache is on {k.device} but q is on {q.device}: they must be on one device")
+    if k.dtype not in (q.dtype, *FP8):
+        raise TypeError(f"q is {q.dtype} but cache holds {k.dtype}: they must agree, unless the cache is FP8")
+    if len(q.shape) != 3 or q.shape[2] != k.shape[3] or q.shape[1] % k.shape[2]:
+        raise ValueError(
+            f"q must be [tokens, heads, {k.shape[3]}], with heads a multiple of the cache's {k.shape[2]}; "
+            f"got shape {list(q.shape)}"
+        )
+    return q, k, v
+
+
+def _requests(arguments: dict[str, Any], specs: dict[str, Spec]) -> int:
+    """Check a paged call's own arguments into `specs`, and count its requests."""
+    table = specs["page_table"] = _tensor(arguments, "page_table", INTEGERS)
+    if len(table.shape) != 2:
+        raise ValueError(f"page_table must be [requests, max_pages]; got {_shown(table)}")
+    requests, tokens = table.shape[0], specs["q"].shape[1]
+    _vector(arguments, "kv_lens", INTEGERS, requests, "row of page_table")
+    if "cu_seqlens_q" in arguments:
+        specs["cu_seqlens_q"] = _vector(arguments, "cu_seqlens_q", INTEGERS, requests + 1, "request, after a 0")
+    elif tokens != requests:
+        raise ValueError(
+            f"q has {tokens} tokens but page_table has {requests} requests: without cu_seqlens_q each has one token"
+        )
+    if "draft_mask" in arguments:
+        tree = specs["draft_mask"] = _tensor(arguments, "draft_mask", (torch.bool,))
+        if len(tree.shape) != 2 or tree.shape[0] != tokens:
+            raise ValueError(f"draft_mask must be [tokens, max_draft] = [{tokens}, max_draft]; got {list(tree.shape)}")
+    specs |= {name: arguments[name] for name in ("k_scale", "v_scale", "plan") if name in arguments}
+    if "plan" in specs and specs["plan"].device != table.device:
+        raise ValueError(f"plan was made on {specs['plan'].device} but q is on {table.device}: make one there")
+    if arguments["aliased"] and len(specs.keys() & {"k_scale", "v_scale"}) == 1:
+        raise ValueError("the cache's value is the start of its key, so give it both k_scale and v_scale, or neither")
+    return requests
 
 
 def _offsets(arguments: dict[str, Any], specs: dict[str, Spec]) -> int:
@@ -164,12 +212,18 @@ def _out(arguments: dict[str, Any], shape: tuple[int, ...], q: Spec) -> Spec:
     out = _tensor(arguments, "out", (q.dtype,))
     if out.shape != shape:
         raise ValueError(f"out must have shape {list(shape)}; got {list(out.shape)}")
-    reach = 0
-    for stride, size in sorted(zip(out.strides, shape, strict=True)):
-        if size > 1 and stride <= reach and 0 not in shape:
-            raise ValueError(f"out's elements must not overlap; got strides {out.strides}: use torch.empty")
-        reach += stride * (size - 1)
+    if overlaps_itself(out):
+        raise ValueError(f"out's elements must not overlap; got strides {out.strides}: use torch.empty")
     return out
+
+
+def overlaps_itself(x: Spec) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(x.strides, x.shape, strict=True)):
+        if size > 1 and stride <= reach and 0 not in x.shape:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def check_flag(arguments: dict[str, Any], name: str) -> bool:

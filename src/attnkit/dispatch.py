@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 
 from .backend.base import Run
-from .checks import check_flag, check_names
+from .checks import check_flag
 from .forward_only import forward_only, needs_grad, recording
 from .problem import Result, Tensors
-from .selection import plan, problem_of, signature
+from .selection import look_up, plan
 
-_TENSORS = ("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "sinks", "bias", "mask", "q_offset")
+_TENSORS = (
+    *("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "sinks", "bias", "mask"),
+    *("page_table", "draft_mask", "k_scale", "v_scale", "plan", "q_offset"),
+)
 
 
 def dispatch(arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
     if recording():
-        # The operator checks the rest when it runs, but its schema would drop or convert these.
-        check_names([name for name in arguments if name not in _TENSORS])
-        check_flag(arguments, "causal")
-        check_flag(arguments, "return_lse")
+        # The operator checks the rest when it runs, but its schema would convert these.
+        for name in ("causal", "batch_invariant", "return_lse"):
+            check_flag(arguments, name)
         out, lse = _through_operator(arguments)
     else:
         run, tensors = _planned(arguments)
@@ -30,12 +32,7 @@ def dispatch(arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
 
 
 def _planned(arguments: dict[str, Any]) -> tuple[Run, Tensors]:
-    key, tensors = signature(arguments)
-    try:
-        run = plan(key)
-    except TypeError:
-        problem_of(key)  # An unhashable argument is a wrong one: let the checks name it.
-        raise
+    run, tensors = look_up(plan, arguments)
     if "out" in tensors:
         _check_apart(tensors)
         # Autograd cannot see a kernel write, and may have saved the old values.
@@ -79,6 +76,8 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
         get("scale"),
         get("softcap"),
         bool(get("causal")),
+        bool(get("batch_invariant")),
+        get("plan_terms"),
         return_lse,
         "auto" if get("backend") is None else get("backend"),
     )
@@ -103,12 +102,19 @@ def _attention(
     sinks: Tensor | None,
     bias: Tensor | None,
     mask: Tensor | None,
+    page_table: Tensor | None,
+    draft_mask: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    plan: Tensor | None,
     q_offsets: Tensor | None,
     q_offset: int | None,
     window: list[int] | None,
     scale: float | None,
     softcap: float | None,
     causal: bool,
+    batch_invariant: bool,
+    plan_terms: str | None,
     return_lse: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,11 @@ class Hardware(NamedTuple):
     """The most shared memory that one block may have."""
     warp: int = 32
 
+    @property
+    def chains(self) -> bool:
+        """Whether a kernel can start before the one ahead of it ends: see `kernels.chaining`."""
+        return isinstance(self.arch, int) and self.arch >= 90
+
 
 @functools.cache
 def hardware(device: torch.device) -> Hardware | str:

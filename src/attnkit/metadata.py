@@ -1,6 +1,7 @@
-"""The rules for offsets and lengths, which only their values can break."""
+"""The rules for offsets, lengths and page ids, which only their values can break."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,26 +9,59 @@ from torch import Tensor
 from .problem import Problem, Tensors
 
 
+class Requests(NamedTuple):
+    """A paged call's metadata, with an int64 for each request."""
+
+    q_start: Tensor
+    q_len: Tensor
+    kv_len: Tensor
+    offset: Tensor
+    """The position of its first new token."""
+
+    @classmethod
+    def of(cls, problem: Problem, tensors: Tensors) -> "Requests":
+        kv_len = tensors["kv_lens"].long()
+        cu = tensors.get("cu_seqlens_q")
+        cu = torch.arange(len(kv_len) + 1, device=kv_len.device) if cu is None else cu.long()
+        if "q_offset" in tensors:
+            offset = problem.view(tensors, "q_offset").long()
+        else:
+            offset = kv_len - cu.diff() if problem.q_offset is None else torch.full_like(kv_len, problem.q_offset)
+        return cls(cu[:-1], cu.diff(), kv_len, offset)
+
+
 def check_metadata(problem: Problem, tensors: Tensors) -> None:
-    """Raise ValueError on the CPU. Elsewhere assert on the device, so that the host never waits."""
     for name, valid, rule in _rules(problem, tensors):
-        if not valid.is_cpu:
-            torch._assert_async(valid.all(), f"{name} {rule}")
-        elif not valid.all():
-            at = int(valid.int().argmin())
-            near = tensors[name][max(at - 3, 0) : at + 4].tolist()
-            raise ValueError(f"{name} {rule}; got {near} around index {at}")
+        require(name, tensors[name], valid, rule)
+
+
+def require(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
+    """Raise ValueError on the CPU. Elsewhere assert on the device, so that the host never waits."""
+    if not valid.is_cpu:
+        torch._assert_async(valid.all(), f"{name} {rule}")
+    elif not valid.all():
+        *row, at = (~valid).nonzero()[0].tolist()
+        near = values[tuple(row)][max(at - 3, 0) : at + 4].tolist()
+        raise ValueError(f"{name} {rule}; got {near} around index {', '.join(map(str, [*row, at]))}")
 
 
 def _rules(problem: Problem, tensors: Tensors) -> Iterator[tuple[str, Tensor, str]]:
     for x, lens, offsets in (("q", "q_lens", "cu_seqlens_q"), ("k", "kv_lens", "cu_seqlens_k")):
-        size = problem.specs[x].shape[1]
+        size = problem.q.shape[1] if x == "q" else problem.key_size
         if lens in tensors:
-            yield lens, (tensors[lens] >= 0) & (tensors[lens] <= size), f"must lie from 0 to {x}'s length, {size}"
+            limit = "the keys that a row of page_table holds" if problem.paged else f"{x}'s length"
+            yield lens, (tensors[lens] >= 0) & (tensors[lens] <= size), f"must lie from 0 to {limit}, {size}"
         if offsets in tensors:
             cu = tensors[offsets]
             valid = torch.cat([cu[:1] == 0, cu[1:] >= cu[:-1]]) & (cu <= size)
             yield offsets, valid, f"must start at 0, never fall, and end within {x}'s {size} tokens"
-    if problem.packed and problem.key_capacity < problem.k.shape[1]:
+    if problem.packed and problem.key_capacity < problem.key_size:
         rule = f"must give no sequence more keys than the last axis of the bias or mask, {problem.key_capacity}"
-        yield "cu_seqlens_k", tensors["cu_seqlens_k"].diff() <= problem.key_capacity, rule
+        name = "kv_lens" if problem.paged else "cu_seqlens_k"
+        yield name, (tensors[name] if problem.paged else tensors[name].diff()) <= problem.key_capacity, rule
+    if problem.paged:
+        table, (pages, size, _, _) = tensors["page_table"], problem.k.shape
+        _, q_len, kv_len, offset = (x[:, None] for x in Requests.of(problem, tensors))
+        key = torch.arange(table.shape[1], device=table.device) * size
+        used = (q_len > 0) & (key < kv_len) & ((key + size).minimum(kv_len) > offset - problem.left)
+        yield "page_table", ~used | ((table >= 0) & (table < pages)), f"must name pages from 0 to {pages - 1}"

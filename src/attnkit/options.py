@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Options(TypedDict, total=False):
-    """Keyword options of `attention`, `varlen_attention` and `explain`. None means the default."""
+    """Keyword options of every entry point. None means the default."""
 
     scale: float | None
     """Multiplies q·k. The default is `dim ** -0.5`."""
@@ -21,12 +21,14 @@ class Options(TypedDict, total=False):
     sinks: Tensor | None
     """One logit for each query head, which joins the softmax's denominator."""
     bias: Tensor | None
-    """Added to the scores. Broadcasts to `[B,H,Sq,Sk]`; packed, to `[T,H,max_kv]`."""
+    """Added to the scores. Broadcasts to `[B,H,Sq,Sk]`; packed and paged, to `[T,H,max_kv]`."""
     mask: Tensor | None
     """True is visible. Broadcasts as `bias` does."""
     backend: str
     """`"auto"`, or a name from `attnkit.backends()`."""
+    batch_invariant: bool
+    """A sequence's bits do not depend on its batch mates."""
     return_lse: bool
-    """Also return each row's log-sum-exp: float32, `[B,H,Sq]` or packed `[H,T]`."""
+    """Also return each row's log-sum-exp: float32, `[B,H,Sq]` or packed and paged `[H,T]`."""
     out: Tensor | None
     """Where to write the result."""

@@ -20,6 +20,8 @@ FAR = 1 << 61
 
 ALIGNED_KEYS = 16
 
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
 
 class Spec(NamedTuple):
     """A tensor without its data. `aligned` says that its address is a multiple of 16 bytes."""
@@ -60,12 +62,18 @@ class Spec(NamedTuple):
         return self.aligned and whole and (self.strides[-1] == 1 or self.shape[-1] == 1)
 
 
+def starts(part: Spec, whole: Spec) -> bool:
+    """Whether `part` is `whole[..., :n]`, given that their addresses are the same."""
+    return part.shape[3] <= whole.shape[3] and part.as_tokens().strides[:3] == whole.as_tokens().strides[:3] and part.strides[3] == whole.strides[3]
+
+
 @dataclass(frozen=True)
 class Problem:
     """A checked call.
 
     q, k, v, out, lse, bias and mask are described as [batch, token, head, item], whatever their layout
     was. A packed call has a batch of one. The item of a bias or mask is a key within its sequence.
+    A paged call is packed too, but its k and v are [page, token, head, item].
     """
 
     specs: dict[str, Spec]
@@ -82,6 +90,10 @@ class Problem:
     q_offset: int | None
     """None for the default, and when a tensor gives the offsets."""
     backend: str
+    invariant: bool
+    """Whether a sequence's bits must not depend on its batch mates."""
+    latent: bool
+    """Whether a cache's V is the start of its K, in the same memory."""
 
     @property
     def q(self) -> Spec:
@@ -97,7 +109,16 @@ class Problem:
 
     @property
     def packed(self) -> bool:
-        return "cu_seqlens_q" in self.specs
+        return "cu_seqlens_q" in self.specs or self.paged
+
+    @property
+    def paged(self) -> bool:
+        return "page_table" in self.specs
+
+    @property
+    def drafts(self) -> int:
+        """The most new tokens of a request that `draft_mask` covers."""
+        return self.specs["draft_mask"].shape[1] if "draft_mask" in self.specs else 0
 
     @property
     def group(self) -> int:
@@ -107,7 +128,7 @@ class Problem:
     @property
     def empty(self) -> bool:
         """Whether there is no score to compute."""
-        return 0 in self.q.shape or 0 in self.k.shape
+        return 0 in self.q.shape or 0 in self.k.shape or self.key_size == 0
 
     @property
     def pads_keys(self) -> bool:
@@ -122,9 +143,9 @@ class Problem:
 
     @property
     def pairwise_aligned(self) -> bool:
-        """Whether there is one, and each can be read ALIGNED_KEYS keys at a time."""
-        specs = self.pairwise.values()
-        return bool(specs) and all(x.vectorized and x.shape[3] % ALIGNED_KEYS == 0 for x in specs)
+        """Whether there is one, and each can be read ALIGNED_KEYS keys at a time. Batch mates set their width."""
+        aligned = [x.vectorized and x.shape[3] % ALIGNED_KEYS == 0 for x in self.pairwise.values()]
+        return bool(aligned) and all(aligned) and not self.invariant
 
     @property
     def has_lengths(self) -> bool:
@@ -137,10 +158,15 @@ class Problem:
         return not (self.has_lengths or self.pads_keys)
 
     @property
+    def key_size(self) -> int:
+        """The keys that k, or a row of the page table, has room for."""
+        return self.k.shape[1] * (self.specs["page_table"].shape[1] if self.paged else 1)
+
+    @property
     def key_capacity(self) -> int:
         """The most keys that a sequence may have: all that k, the bias and the mask hold."""
         widths = (self.specs[name].shape[3] for name in ("bias", "mask") if name in self.specs)
-        return min([self.k.shape[1], *(width for width in widths if width != 1)])
+        return min([self.key_size, *(width for width in widths if width != 1)])
 
     @property
     def mean_lengths(self) -> tuple[float, float]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from .backend import BACKENDS
-from .backend.base import Run, checked
+from .backend.base import Backend, Run, Schedule, checked
 from .backend.torch import keyless
-from .checks import OPTIONS, check_names, describe
+from .checks import OPTIONS, describe
 from .hardware import default_device
-from .problem import Problem, Spec, Tensors
+from .problem import FAR, Problem, Spec, Tensors
 
-_NAMES = frozenset(("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", *OPTIONS))
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     key: list[Any] = []
     tensors = {}
     for name, x in arguments.items():
-        if x is None and name in _NAMES:
+        if x is None:
             continue
         if isinstance(x, Tensor):
             tensors[name] = x
@@ -63,18 +65,26 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
         else:
             # True, 1 and 1.0 are equal as keys, but not all are valid.
             key.append((name, x, type(x)))
+    if "page_table" in tensors:
+        key.append(("aliased", tensors["k"].data_ptr() == tensors["v"].data_ptr(), bool))
     return tuple(key), tensors
 
 
 def problem_of(key: tuple[Any, ...]) -> Problem:
-    arguments = {name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key}
-    check_names(arguments.keys() - _NAMES)
-    return describe(arguments)
+    return describe({name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key})
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(key: tuple[Any, ...]) -> Run:
-    problem = problem_of(key)
+def look_up(cached: Callable[[tuple[Any, ...]], T], arguments: dict[str, Any]) -> tuple[T, Tensors]:
+    """The `plan` or `schedule` for a call, and its tensors."""
+    key, tensors = signature(arguments)
+    try:
+        return cached(key), tensors
+    except TypeError:
+        problem_of(key)  # An unhashable argument is a wrong one: let the checks name it.
+        raise
+
+
+def _backend(problem: Problem) -> Backend:
     choice = choose(problem)
     if choice.backend is None:
         able = [name for name, backend in BACKENDS.items() if backend.rejects(problem) is None]
@@ -82,9 +92,55 @@ def plan(key: tuple[Any, ...]) -> Run:
             f"backend={problem.backend!r} cannot run this call: {choice.rejected[problem.backend]}. "
             f"Use backend={' or '.join(map(repr, ['auto', *able]))}"
         )
+    return BACKENDS[choice.backend]
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(key: tuple[Any, ...]) -> Run:
+    problem = problem_of(key)
+    backend = _backend(problem)
+    for name, theirs, *_ in key:
+        if name == "plan_terms":
+            _check_terms(json.loads(theirs), _terms(problem, backend))
     if problem.empty or problem.sequences == 0:
         return checked(problem, functools.partial(keyless, problem))
-    return BACKENDS[choice.backend].plan(problem)
+    return backend.plan(problem)
+
+
+@functools.lru_cache(maxsize=1024)
+def schedule(key: tuple[Any, ...]) -> tuple[Schedule, str]:
+    """How to plan a paged step, and the terms on which a call may use that plan."""
+    problem = problem_of(key)
+    backend = _backend(problem)
+    idle = problem.empty or problem.sequences == 0
+    return Schedule() if idle else backend.schedule(problem), json.dumps(_terms(problem, backend))
+
+
+def _terms(problem: Problem, backend: Backend) -> dict[str, str]:
+    terms = {
+        "q": (*problem.q.shape[1:], problem.q.dtype),
+        "cache": (*problem.k.shape[1:], problem.v.shape[3], problem.k.dtype, *["latent"] * problem.latent),
+        "page_table": problem.specs["page_table"].shape,
+        "draft_mask's width": problem.drafts,
+        "causal and window": tuple(None if side == FAR else side for side in (problem.left, problem.right)),
+        "q_offset": problem.q_offset,
+        "tensors": sorted(problem.specs.keys() & {"cu_seqlens_q", "q_offset", "bias", "mask"}),
+        "batch_invariant": problem.invariant,
+        "backend": backend.name,
+        "alignment": [problem.specs[name].vectorized for name in ("q", "k", "v", "out")],
+    }
+    if not problem.empty and problem.sequences:
+        terms["division of work"] = backend.division(problem)
+    return {name: str(value) for name, value in terms.items()}
+
+
+def _check_terms(planned: dict[str, str], called: dict[str, str]) -> None:
+    for name, value in called.items():
+        if planned.get(name) != value:
+            raise ValueError(
+                f"plan was made for another call: {name} was {planned.get(name)} and is now {value}. "
+                "Give attnkit.plan this call's arguments"
+            )
 
 
 def backends() -> dict[str, dict[str, Any]]:
@@ -97,7 +153,7 @@ def backends() -> dict[str, dict[str, Any]]:
             "summary": backend.summary,
             "dtypes": backend.dtypes,
             "max_dim": backend.max_dim,
-            "layouts": ("dense", "packed"),
+            "layouts": ("dense", "packed", "paged"),
             "options": OPTIONS,
         }
         for name, backend in BACKENDS.items()

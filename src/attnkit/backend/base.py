@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -13,11 +14,20 @@ from ..problem import Problem, Result, Tensors
 Run = Callable[[Tensors], Result]
 
 
+class Schedule(NamedTuple):
+    """The planning of a paged step. By default there is none."""
+
+    words: int = 0
+    run: Callable[[Tensors], None] = lambda tensors: None
+    """Fills the int32 tensor `plan` from the call's metadata."""
+
+
 class Backend(ABC):
     name: str
     summary: str
     dtypes: tuple[torch.dtype, ...]
     max_dim: int
+    """Of dense and packed calls. Paged ones may have any dim."""
 
     @abstractmethod
     def missing(self, device: torch.device) -> str | None:
@@ -29,7 +39,7 @@ class Backend(ABC):
             return reason
         if problem.q.dtype not in self.dtypes:
             return f"takes {' or '.join(map(str, self.dtypes))}, and q is {problem.q.dtype}"
-        if (dim := max(problem.q.shape[3], problem.v.shape[3])) > self.max_dim:
+        if (dim := max(problem.q.shape[3], problem.v.shape[3])) > self.max_dim and not problem.paged:
             return f"takes head dims up to {self.max_dim}, and this one is {dim}"
         return None
 
@@ -41,12 +51,20 @@ class Backend(ABC):
     def plan(self, problem: Problem) -> Run:
         """Do all that needs no data. The problem is not empty, and was not rejected."""
 
+    def schedule(self, problem: Problem) -> Schedule:
+        """What `attnkit.plan` can do ahead of a paged call."""
+        return Schedule()
+
+    def division(self, problem: Problem) -> object:
+        """What else a call must agree on to use that schedule."""
+        return None
+
 
 def too_long(problem: Problem) -> str | None:
     """The kernels address in 64 bits, but count tokens and tiles in 32."""
     size, q_size, heads, _ = problem.q.shape
     most_tiles = 3 * heads * (size * (q_size // 16) + problem.sequences)
-    if max(q_size * problem.group, problem.k.shape[1], most_tiles) >= 1 << 30:
+    if max(q_size * problem.group, problem.key_size, most_tiles) >= 1 << 30:
         return "counts tokens and tiles up to 2**30, and this call has more: split the batch"
     return None
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from ..hardware import hardware, usable
-from ..kernels.hopper.config import configure, unreachable
+from ..kernels.hopper.config import MAX_DIM, configure, unreachable
 from ..problem import Problem
-from .base import Backend, Run, too_long
+from .base import Run, too_long
+from .compiled import Compiled
+
+if TYPE_CHECKING:
+    from ..kernels.paged.kernel import Engines
 
 MIN_FILL = 0.7
 
 
-class Hopper(Backend):
+class Hopper(Compiled):
     name = "hopper"
     summary = "Gluon kernel for NVIDIA Hopper (sm90)"
     dtypes = (torch.bfloat16, torch.float16)
-    max_dim = 256
+    max_dim = MAX_DIM
 
     def missing(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -31,11 +37,13 @@ class Hopper(Backend):
             return reason
         for name in ("q", "k", "v", "out"):
             spec = problem.specs[name]
-            if not problem.empty and (need := unreachable(spec)):
+            if not (problem.empty or problem.paged) and (need := unreachable(spec)):
                 return f"copies with TMA, which needs {need}; {name} has dim {spec.shape[3]} and strides {spec.strides}"
         return None
 
     def defers(self, problem: Problem) -> str | None:
+        if problem.paged or problem.invariant:
+            return None
         q_len, _ = problem.mean_lengths
         rows = configure(problem).rows
         if q_len <= MIN_FILL * rows:
@@ -48,4 +56,9 @@ class Hopper(Backend):
     def plan(self, problem: Problem) -> Run:
         from ..kernels.hopper.kernel import program
 
-        return program(problem, usable(problem.q.device)).load()
+        return super().plan(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
+
+    def engines(self, problem: Problem) -> Engines:
+        from ..kernels.hopper.paged import engines
+
+        return engines(problem, usable(problem.q.device))

@@ -8,6 +8,7 @@ import math
 import torch
 
 from ..checks import FLOATS, MAX_DIM
+from ..kernels.eager import pages
 from ..kernels.eager.blocks import attend, flash, fusable
 from ..kernels.eager.spans import at_most_causal, spans
 from ..problem import Problem, Result, Tensors
@@ -23,10 +24,15 @@ class Torch(Backend):
     def missing(self, device: torch.device) -> str | None:
         return None
 
+    def rejects(self, problem: Problem) -> str | None:
+        if problem.invariant and problem.q.device.type != "cpu":
+            return "is batch invariant only on the CPU: elsewhere torch picks its kernels by the batch's shape"
+        return super().rejects(problem)
+
     def plan(self, problem: Problem) -> Run:
         q_size, k_size = problem.q.shape[1], problem.k.shape[1]
         low, high = problem.band(q_size, k_size)
-        bare = problem.uniform and not problem.specs.keys() & {"bias", "mask", "sinks"}
+        bare = problem.uniform and not (problem.invariant or problem.specs.keys() & {"bias", "mask", "sinks"})
         if bare and fusable(problem) and at_most_causal(low, high, q_size, k_size):
             return functools.partial(_whole, problem, high < k_size)
         return checked(problem, functools.partial(_blockwise, problem))
@@ -54,7 +60,10 @@ def _blockwise(problem: Problem, tensors: Tensors) -> Result:
     result = keyless(problem, tensors)
     outputs = [problem.view(tensors, name) for name in ("out", "lse") if name in problem.specs]
     with torch.autocast("cuda" if tensors["q"].is_cuda else "cpu", enabled=False):
-        for span in spans(problem, tensors):
+        if problem.paged and pages.listed(problem):
+            pages.attend_listed(problem, tensors, outputs)
+            return result
+        for span in (pages.requests if problem.paged else spans)(problem, tensors):
             for rows, *values in attend(span, problem, tensors.get("sinks")):
                 for output, value in zip(outputs, values, strict=False):
                     output[span.place][:, rows] = value.transpose(1, 2)

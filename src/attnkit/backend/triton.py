@@ -6,11 +6,12 @@ import torch
 
 from ..checks import MAX_DIM
 from ..hardware import hardware, usable
-from ..problem import Problem
-from .base import Backend, Run, checked, too_long
+from ..problem import FP8, Problem
+from .base import Run, checked, too_long
+from .compiled import Compiled
 
 
-class Triton(Backend):
+class Triton(Compiled):
     name = "triton"
     summary = "portable Triton kernel for NVIDIA (sm80 and later) and AMD GPUs"
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,6 +26,8 @@ class Triton(Backend):
             return reason
         if problem.q.device.type == "cpu" and problem.q.dtype == torch.bfloat16:
             return "Triton's interpreter cannot multiply bfloat16"
+        if problem.k.dtype in FP8 and problem.q.dtype == torch.float32:
+            return "takes an FP8 cache with 16-bit queries, and q is torch.float32"
         return None
 
     def defers(self, problem: Problem) -> str | None:
@@ -33,5 +36,5 @@ class Triton(Backend):
     def plan(self, problem: Problem) -> Run:
         from ..kernels.portable.kernel import program
 
-        run = program(problem, usable(problem.q.device)).load()
+        run = super().plan(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
         return checked(problem, run) if problem.q.device.type == "cpu" else run

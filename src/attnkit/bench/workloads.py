@@ -20,6 +20,11 @@ class Inputs(NamedTuple):
     """With `lengths`, None unless packed."""
 
 
+def visible_pairs(q_len: int, kv_len: int, causal: bool) -> float:
+    """A causal square counts as half, as is usual."""
+    return q_len * kv_len - causal * (min(q_len, kv_len) ** 2 / 2 + max(q_len - kv_len, 0) * kv_len)
+
+
 @dataclass(frozen=True)
 class Workload:
     batch: int
@@ -49,9 +54,7 @@ class Workload:
         return torch.randint(shortest, self.seq + 1, (self.batch,), generator=generator).tolist()
 
     def flops(self) -> float:
-        """Of the visible pairs. A causal square counts as half, as is usual."""
-        sizes = [(self.q_len or n, n) for n in self.lengths()]
-        pairs = sum(q * k - self.causal * (min(q, k) ** 2 / 2 + max(q - k, 0) * k) for q, k in sizes)
+        pairs = sum(visible_pairs(self.q_len or n, n, self.causal) for n in self.lengths())
         return 2 * pairs * self.heads * (self.dim + (self.v_dim or self.dim))
 
     def inputs(self, device: torch.device) -> Inputs:

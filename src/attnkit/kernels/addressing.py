@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..problem import Problem, Spec
+from ..problem import Spec
 from .launch import Number, Pointer
 
 
@@ -39,8 +39,8 @@ def view(name: str, spec: Spec | None, *, hinted: bool = False, offset: int = 0)
     return View(Pointer(name, spec.dtype, aligned, offset), batch, token, head, item)
 
 
-def vector(problem: Problem, name: str) -> Vector | None:
-    spec = problem.specs.get(name)
+def vector(specs: dict[str, Spec], name: str) -> Vector | None:
+    spec = specs.get(name)
     return None if spec is None else Vector(Pointer(name, spec.dtype), Number(spec.strides[0]))
 
 

@@ -25,6 +25,8 @@ from ..problem import Tensors
 
 TYPES = {
     torch.bool: "u8",
+    torch.float8_e4m3fn: "u8",
+    torch.float8_e5m2: "u8",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.bfloat16: "bf16",
@@ -68,8 +70,17 @@ Compiler = Callable[[tuple[Any, ...], GPUTarget, dict[str, Any]], Any]
 """Takes `ASTSource`'s arguments, the target and the options."""
 
 
-def _triton(source: tuple[Any, ...], target: GPUTarget, options: dict[str, Any]) -> Any:
-    return triton.compile(ASTSource(*source), target, options)
+@dataclass(frozen=True)
+class Compiling:
+    """The ordinary compiler, for Triton's or Gluon's kind of source."""
+
+    kind: type = ASTSource
+
+    def __call__(self, source: tuple[Any, ...], target: GPUTarget, options: dict[str, Any]) -> Any:
+        return triton.compile(self.kind(*source), target, options)
+
+
+TRITON = Compiling()
 
 
 class Launch:
@@ -82,9 +93,12 @@ class Launch:
         programs: int,
         arguments: tuple[Any, ...],
         target: Hardware,
-        compiler: Compiler = _triton,
+        compiler: Compiler = TRITON,
+        chained: bool = False,
         **options: int,
     ) -> None:
+        if chained and target.chains:
+            options["launch_pdl"] = True
         self.function, self.programs, self.arguments, self.target = function, programs, arguments, target
         self._leaves: list[Any] = []
         self.identity = (compiler, function, self._describe(arguments), target, tuple(options.items()))
@@ -194,5 +208,5 @@ def _interpreted(x: Any, tensors: Tensors) -> Any:
         return _rebuild(x, (_interpreted(item, tensors) for item in x))
     if isinstance(x, Pointer):
         tensor = tensors[x.name].detach()
-        return tensor[x.offset :] if x.offset else tensor.view(torch.uint8) if x.dtype == torch.bool else tensor
+        return tensor[x.offset :] if x.offset else tensor.view(torch.uint8) if TYPES[x.dtype] == "u8" else tensor
     return x.value if isinstance(x, (Number, tl.constexpr)) else x

@@ -28,7 +28,7 @@ class Program:
         zeroed: Iterable[str] = (),
         spares: Iterable[Launch] = (),
     ) -> None:
-        self.launches, self.spares = launches, list(spares)
+        self.launches, self.buffers, self.spares = launches, buffers, list(spares)
         self._device, self._zeroed = device.index, tuple(zeroed)
         self._buffers = [(name, (x.shape, x.strides, x.dtype)) for name, x in buffers.items()]
 
@@ -40,6 +40,10 @@ class Program:
         return self
 
     def __call__(self, tensors: Tensors) -> Result:
+        self.run(tensors)
+        return tensors["out"], tensors.get("lse")
+
+    def run(self, tensors: Tensors) -> None:
         # These are the calls that torch's compiled code makes. Their public forms take three times as long.
         device = self._device
         if device is None:
@@ -56,11 +60,9 @@ class Program:
         finally:
             if previous != device:
                 torch._C._cuda_maybeExchangeDevice(previous)
-        return tensors["out"], tensors.get("lse")
 
-    def _interpret(self, tensors: Tensors) -> Result:
+    def _interpret(self, tensors: Tensors) -> None:
         for name, (shape, _, dtype) in self._buffers:
             tensors[name] = torch.empty(shape, dtype=dtype)
         for launch in self.launches:
             launch.interpret(tensors)
-        return tensors["out"], tensors.get("lse")

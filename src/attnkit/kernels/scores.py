@@ -39,7 +39,7 @@ def scoring(problem: Problem, target: Hardware) -> Scoring:
         gain=None if deferred else factor,
         bias=view("bias", problem.pairwise.get("bias"), hinted=problem.pairwise_aligned),
         mask=view("mask", problem.pairwise.get("mask"), hinted=problem.pairwise_aligned),
-        sinks=vector(problem, "sinks"),
+        sinks=vector(problem.specs, "sinks"),
         hardware_tanh=1 if target.vendor == "cuda" and problem.q.dtype != torch.float32 else None,
     )
 

@@ -59,7 +59,7 @@ def _block(span: Span, problem: Problem, rows: slice, sinks: Tensor | None, fuse
         step = max(BLOCK_SCORES // (math.prod(span.q.shape[:2]) * (rows.stop - rows.start)), 16)
         # In 16 bits each block of K and V is copied to float32, and that must stay small too.
         step = min(step, 4096)
-        blocks = (_explicit(span, problem, rows, slice(at, min(at + step, keys.stop))) for at in keys[::step])
+        blocks = (explicit(span, problem, rows, slice(at, min(at + step, keys.stop))) for at in keys[::step])
         state = functools.reduce(Running.join, blocks)
     return (state if sinks is None else state.with_sinks(sinks[:, None, None])).finish()
 
@@ -104,7 +104,7 @@ def _fused(span: Span, problem: Problem, rows: slice, keys: slice) -> tuple[Tens
     return out, lse
 
 
-def _explicit(span: Span, problem: Problem, rows: slice, keys: slice) -> Running:
+def explicit(span: Span, problem: Problem, rows: slice, keys: slice) -> Running:
     dtype = torch.promote_types(span.q.dtype, torch.float32)
     q, k, v = span.q[:, :, rows].to(dtype), span.k[:, :, keys].to(dtype), span.v[:, :, keys].to(dtype)
     if span.shares_keys:

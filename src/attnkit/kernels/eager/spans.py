@@ -70,7 +70,7 @@ class Span:
 
     def block(self, x: Tensor, rows: slice, keys: slice) -> Tensor:
         """Part of the bias or mask."""
-        return _cut(x, slice(None), rows, keys)
+        return cut(x, slice(None), rows, keys)
 
     def visible(self, rows: slice, keys: slice) -> Tensor | None:
         """None if all are."""
@@ -105,7 +105,7 @@ class MaskedSpan(Span):
         if self.k_start is None:
             return super().block(x, rows, keys)
         within = torch.arange(keys.start, keys.stop, device=x.device) - self.k_start[:, :, rows]
-        return _cut(x, slice(None), rows, slice(None)).take_along_dim(within.clamp(0, x.shape[3] - 1), 3)
+        return cut(x, slice(None), rows, slice(None)).take_along_dim(within.clamp(0, x.shape[3] - 1), 3)
 
     def _bounds(self, rows: slice) -> tuple[Tensor, Tensor]:
         return self.lo[:, :, rows], self.hi[:, :, rows]
@@ -115,22 +115,27 @@ def on_host(problem: Problem) -> bool:
     return problem.q.device.type == "cpu"
 
 
+def bias_and_mask(problem: Problem, tensors: Tensors) -> list[Tensor | None]:
+    return [problem.view(tensors, x).transpose(1, 2) if x in tensors else None for x in ("bias", "mask")]
+
+
 def spans(problem: Problem, tensors: Tensors) -> Iterator[Span]:
     q, k, v = (problem.view(tensors, x).transpose(1, 2) for x in "qkv")
-    bias, mask = (problem.view(tensors, x).transpose(1, 2) if x in tensors else None for x in ("bias", "mask"))
+    bias, mask = bias_and_mask(problem, tensors)
     if mask is not None and problem.pads_keys:
         mask = mask[:, :1, :1]
     (_, heads, q_size, _), k_size = q.shape, k.shape[2]
     everything = (slice(None), slice(0, q_size))
+    small = not problem.has_lengths and heads * q_size * k_size < WORTH_CUTTING
     if not on_host(problem) and not problem.uniform:
         yield MaskedSpan(everything, q, k, v, bias, mask, -q_size, k_size, False, *_row_bounds(problem, tensors))
-    elif problem.uniform or (not problem.has_lengths and heads * q_size * k_size < WORTH_CUTTING):
+    elif not problem.invariant and (problem.uniform or small):
         yield Span(everything, q, k, v, bias, mask, *problem.band(q_size, k_size), problem.pads_keys)
     else:
         yield from _sequences(problem, tensors, q, k, v, bias, mask)
 
 
-def _cut(x: Tensor, batch: slice, rows: slice, keys: slice) -> Tensor:
+def cut(x: Tensor, batch: slice, rows: slice, keys: slice) -> Tensor:
     """Slice the axes that do not broadcast."""
     return x[
         tuple(
@@ -156,13 +161,13 @@ def _sequences(
         low, high = problem.band(q_stop - q_start, end, offset)
         holes = False
         if mask is not None and problem.pads_keys:
-            seen = _cut(mask, batch, slice(1), slice(end))[0, 0, 0].expand(end).nonzero()[:, 0]
+            seen = cut(mask, batch, slice(1), slice(end))[0, 0, 0].expand(end).nonzero()[:, 0]
             first, end = (int(seen[0]), int(seen[-1]) + 1) if len(seen) else (0, 0)
             holes = len(seen) < end - first
         if q_start == q_stop or first == end:
             continue
         own_k, own_v = (x[batch, :, k_start + first : k_start + end] for x in (k, v))
-        own_bias, own_mask = (None if x is None else _cut(x, batch, rows, slice(first, end)) for x in (bias, mask))
+        own_bias, own_mask = (None if x is None else cut(x, batch, rows, slice(first, end)) for x in (bias, mask))
         own_mask = own_mask if holes or not problem.pads_keys else None
         own_q = q[batch, :, rows]
         yield Span((batch, rows), own_q, own_k, own_v, own_bias, own_mask, low - first, high - first, holes)

@@ -7,6 +7,8 @@ class Call(NamedTuple):
     batch: Any
     scoring: Any
     lse: Any
+    blocks: Any
+    """Paged: the address of the number of blocks that stay. The others leave their processors to decoding."""
 
 
 class Maps(NamedTuple):
@@ -16,6 +18,8 @@ class Maps(NamedTuple):
     out: Any
     staged: Any
     """Those of the bias and mask that TMA brings."""
+    table: Any
+    """The page table, or None."""
 
 
 class Rings(NamedTuple):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...problem import FAR, Problem, Spec
+from ...problem import ALIGNED_KEYS, FAR, Problem, Spec
 
 SHARED_BYTES = 227 * 1024
+MAX_DIM = 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Config:
     """A consumer exponentiates while its own P·V runs. With four, the others keep the tensor cores busy."""
     staged_bytes: int = 0
     """Of bias and mask for each score, if TMA brings them. Otherwise consumers load them element by element."""
+    page_size: int = 0
+    """0 unless K and V are paged."""
     stages: int = 2
     q_stages: int = 1
     halve_out: bool = False
@@ -41,6 +44,25 @@ class Config:
         """Steps before a tile's end at which the next is claimed. The earlier that is, the further apart the tiles
         of one head start, and the K and V of wide heads then leave L2 before all have used them."""
         return 2 if sum(self.qk_parts) > 128 else 512 // self.keys
+
+    @property
+    def box(self) -> int:
+        """The keys of one copy, which never crosses a page's end."""
+        return math.gcd(self.page_size, self.keys)
+
+    @property
+    def tile_bytes(self) -> tuple[int, int]:
+        """Of K and of V."""
+        return 2 * self.keys * sum(self.qk_parts), 2 * self.keys * sum(self.v_parts)
+
+    def box_widths(self, parts: tuple[int, ...]) -> tuple[int, ...]:
+        """A copy of part of a tile's rows cannot be wider than the swizzle."""
+        return tuple(min(width, 64) for width in parts) if self.page_size else parts
+
+    @property
+    def align(self) -> int:
+        """Key tiles start on a multiple of this. TMA starts a row of a bias only on 16 bytes."""
+        return max(self.box if self.page_size else 1, ALIGNED_KEYS if self.staged_bytes else 1)
 
     @property
     def all_held(self) -> bool:
@@ -95,10 +117,12 @@ def configure(problem: Problem) -> Config:
     # One product 128 wide is faster than one of 64 and one of 32.
     v_parts = (128,) if v_dim == 96 else v_parts
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
-    ragged = problem.packed or min(problem.left, problem.right) < FAR or "q_lens" in problem.specs
-    if max(dim, v_dim) <= 96 and not (ragged or problem.pairwise):
-        four = max(dim, v_dim) <= 64
-        config = Config(qk_parts, v_parts, 4 if four else 3, 64, hold_q=False, overlap=not four)
+    plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or problem.pairwise)
+    banded = min(problem.left, problem.right) < FAR
+    if plain and max(dim, v_dim) <= 64 and not banded:
+        config = Config(qk_parts, v_parts, 4, 64, hold_q=False, overlap=False)
+    elif plain and max(dim, v_dim) == 96:
+        config = Config(qk_parts, v_parts, 3, 64, hold_q=False, overlap=True)
     else:
         wide = v_dim > 128 or dim > 192
         keys = 64 if wide or problem.pairwise else 128
@@ -112,7 +136,7 @@ def configure(problem: Problem) -> Config:
         config = _deepest(longer) or _deepest(staged) or config
     deepest = _deepest(config)
     assert deepest is not None, "two stages fit for every head dim"
-    return deepest
+    return replace(deepest, page_size=problem.k.shape[1]) if problem.paged else deepest
 
 
 def _deepest(config: Config) -> Config | None:

@@ -14,8 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ...hardware import Hardware
 from ...problem import Problem, Spec
 from ..addressing import view
+from ..chaining import follow
 from ..launch import Launch, Pointer
-from ..portable.survey import survey
+from ..paged.pages import table
+from ..portable.survey import Planned, survey
 from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div
@@ -23,7 +25,8 @@ from .arguments import Call, Maps, Rings, Team
 from .config import configure
 from .consumer import consumer
 from .loader import key_loader, query_loader
-from .maps import buffers, tiled
+from .maps import buffer, buffers, tiled
+from .page_loader import page_loader
 from .pipeline import Ring, barriers
 from .replicate import Replicating, consumer_index
 from .scheduler import Order, order, scheduler
@@ -33,11 +36,12 @@ _COPIES_OPERANDS = TorchVersion(triton.__version__) >= "3.9"
 """From this release a product's register operand is copied first, so a Q held in registers would spill."""
 
 
-def program(problem: Problem, target: Hardware) -> Program:
+def program(problem: Problem, target: Hardware, planned: Planned | None = None) -> Program:
+    """A paged call takes the requests that `planned` gives it."""
     config, device = configure(problem), problem.q.device
     if _COPIES_OPERANDS:
         config = replace(config, hold_q=False)
-    batch, launches, scratch = survey(problem, target, (config.rows, config.keys))
+    batch, launches, scratch = survey(problem, target, (config.rows, config.keys), planned)
     size, q_size, heads, _ = problem.q.shape
     most_tiles = heads * (size * ceil_div(q_size, config.rows) + problem.sequences * problem.packed)
     tile_order = order(problem, most_tiles, target.processors)
@@ -47,18 +51,20 @@ def program(problem: Problem, target: Hardware) -> Program:
         batch = batch._replace(counter=Pointer("counter" if counters else "out", torch.int32))
     maps = Maps(
         tiled("q", problem.q, 64, config.qk_parts),
-        tiled("k", problem.k, config.keys, config.qk_parts),
-        tiled("v", problem.v, config.keys, config.v_parts),
+        tiled("k", problem.k, config.box, config.box_widths(config.qk_parts)),
+        tiled("v", problem.v, config.box, config.box_widths(config.v_parts)),
         tiled("out", problem.specs["out"], 64, config.out_parts),
         tuple(tiled(name, x, 64, (config.keys,)) for name, x in problem.pairwise.items() if config.staged_bytes),
+        table(problem) if problem.paged else None,
     )
-    call = Call(batch, scoring(problem, target), view("lse", problem.specs.get("lse")))
+    call = Call(batch, scoring(problem, target), view("lse", problem.specs.get("lse")), planned and planned.blocks)
     launch = Launch(
         hopper_attention,
         min(most_tiles, target.processors),
         (maps, call, tile_order, gl.constexpr(config)),
         target,
         Replicating(config),
+        chained=problem.paged,
     )
     return Program(device, [*launches, launch], problem.outputs | scratch | counters, zeroed=counters)
 
@@ -71,32 +77,51 @@ def ring(parts: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
 @gluon.jit
 def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr) -> None:
     GROUPS: gl.constexpr = config.warpgroups
+    PAGED: gl.constexpr = config.page_size > 0
+    QK: gl.constexpr = config.qk_parts
+    V: gl.constexpr = config.v_parts
+    OUT: gl.constexpr = config.out_parts
     records = gl.allocate_shared_memory(gl.int32, [QUEUE_SLOTS * WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     flags = gl.allocate_shared_memory(gl.int8, [QUEUE_SLOTS * GROUPS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    k = ring(buffers(maps.k, config.stages), config.stages, GROUPS)
+    k = ring(buffers(maps.k, config.stages, config.keys, QK), config.stages, GROUPS)
     v_free = barriers(config.stages, GROUPS) if config.overlap else k.free
     rings = Rings(
-        ring((records, flags), QUEUE_SLOTS, GROUPS + 2),
-        ring(buffers(maps.q, GROUPS * config.q_stages), GROUPS * config.q_stages, 1),
+        ring((records, flags), QUEUE_SLOTS, GROUPS + 2 + PAGED),
+        ring(buffers(maps.q, GROUPS * config.q_stages, 64, QK), GROUPS * config.q_stages, 1),
         k,
-        Ring(buffers(maps.v, config.stages), barriers(config.stages, 1), v_free),
-        Ring([buffers(x, config.stages * GROUPS)[0] for x in maps.staged], barriers(config.stages, 1), k.free),
-        buffers(maps.out, GROUPS),
+        Ring(buffers(maps.v, config.stages, config.keys, V), barriers(config.stages, 1), v_free),
+        Ring([buffer(x.maps[0], config.stages * GROUPS, 64, config.keys) for x in maps.staged], barriers(config.stages, 1), k.free),
+        buffers(maps.out, GROUPS, 64, OUT),
         gl.allocate_shared_memory(gl.int8, [GROUPS, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         barriers(1, 1),
         barriers(1, 1),
     )
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (consumer, (Team(call, maps.out, rings, consumer_index()), config)),
-            (key_loader, (maps, rings, call.batch, order.group, config)),
-            (query_loader, (maps, rings, config)),
-            (scheduler, (rings.queue, rings.hungry.index(0), call.batch, order, config)),
-        ],
-        [1, 1, 1],
-        [24, 24, 24],
-    )
+    follow(PAGED)
+    team, hungry = Team(call, maps.out, rings, consumer_index()), rings.hungry.index(0)
+    if PAGED:
+        gl.warp_specialize(
+            [
+                (consumer, (team, config)),
+                (page_loader, (maps, rings, order.group, config, gl.constexpr(0))),
+                (page_loader, (maps, rings, order.group, config, gl.constexpr(1))),
+                (query_loader, (maps, rings, config)),
+                (scheduler, (rings.queue, hungry, call, order, config)),
+            ],
+            [1, 1, 1, 1],
+            [24, 24, 24, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consumer, (team, config)),
+                (key_loader, (maps, rings, call.batch, order.group, config)),
+                (query_loader, (maps, rings, config)),
+                (scheduler, (rings.queue, hungry, call, order, config)),
+            ],
+            [1, 1, 1],
+            [24, 24, 24],
+        )
     # Not every call uses these two. Triton would hand their memory to a tile, and at the next context
     # switch the hardware would write the barrier's state over that tile.
     rings.staged.full._keep_alive()

@@ -67,6 +67,12 @@ def fill_scores(
 ) -> None:
     """What a step's scores are made of: K, and any staged bias and mask."""
     fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, step, config.keys))
+    fill_staged(maps, rings, n, work, step, config)
+
+
+@gluon.jit
+def fill_staged(maps: Maps, rings: Rings, n: gl.tensor, work: Work, step: gl.tensor, config: gl.constexpr) -> None:
+    """Call once K's slot is free."""
     if config.staged_bytes:
         landed = rings.staged.full.index(slot(rings.staged, n))
         mbarrier.expect(landed, config.rows * config.keys * config.staged_bytes)

@@ -65,15 +65,16 @@ def corner(x: Tiled, batch: gl.tensor, head: gl.tensor, start: gl.tensor, length
 
 
 @gluon.jit
-def buffers(x: Tiled, SLOTS: gl.constexpr) -> gl.tuple:
-    """Shared memory for SLOTS boxes of each map."""
-    return [buffer(map, SLOTS) for map in x.maps]
+def buffers(x: Tiled, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTHS: gl.constexpr) -> gl.tuple:
+    """Shared memory for SLOTS tiles of each map."""
+    first = buffer(x.maps[0], SLOTS, ROWS, WIDTHS[0])
+    return (first, buffer(x.maps[1], SLOTS, ROWS, WIDTHS[1])) if len(x.maps) > 1 else (first,)
 
 
 @gluon.jit
-def buffer(map: tma.tensor_descriptor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+def buffer(map: tma.tensor_descriptor, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(map.layout.swizzle_byte_width, map.layout.element_bitwidth, rank=2)
-    return gl.allocate_shared_memory(map.dtype, [SLOTS, map.block_shape[3], map.block_shape[4]], LAYOUT)
+    return gl.allocate_shared_memory(map.dtype, [SLOTS, ROWS, WIDTH], LAYOUT)
 
 
 @gluon.jit

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from .replicate import FIRST_GROUP_BARRIER, consumer_index
 
-# Triton 3.8 renamed these, and 3.9 keeps the old names only to raise.
+# Triton 3.7 and 3.8 renamed these, and 3.9 keeps the old names only to raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+gather_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 FIRST_TURN_BARRIER = gl.constexpr(FIRST_GROUP_BARRIER.value + 4)

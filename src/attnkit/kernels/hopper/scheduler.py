@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...problem import Problem
 from ..batch import Batch, sequence
+from .arguments import Call
 from .pipeline import Ring, slot, wait_free
 from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, read, walk, write, write_word
 
@@ -32,7 +33,7 @@ class Order(NamedTuple):
 
 
 def order(problem: Problem, tiles: int, processors: int) -> Order:
-    q_size, k_size = problem.q.shape[1], problem.k.shape[1]
+    q_size, k_size = problem.q.shape[1], problem.key_size
     even = problem.uniform and problem.band(q_size, k_size) == (-q_size, k_size)
     # A survey zeroes the counter in passing. Otherwise that takes a launch, which a short run does not repay.
     claims = not problem.uniform or tiles > CLAIM_ROUNDS * processors
@@ -85,9 +86,9 @@ def describe(
 
 
 @gluon.jit
-def next_tile(taken: gl.tensor, batch: Batch, order: Order) -> gl.tensor:
+def next_tile(taken: gl.tensor, size: gl.tensor, batch: Batch, order: Order) -> gl.tensor:
     """Fixed rounds run back and forth, so that the block with the longest tile gets the shortest next."""
-    size, me = gl.num_programs(0), gl.program_id(0)
+    me = gl.program_id(0)
     number = taken * size + gl.where(taken % 2 == 0, me, size - 1 - me)
     if (order.claims != 0) & (taken >= 2):
         number = 2 * size + gl.atomic_add(batch.counter, 1, sem="relaxed")
@@ -105,12 +106,14 @@ def overflowed(queue: Ring, n: gl.tensor, config: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def scheduler(
-    queue: Ring, hungry: gl.shared_memory_descriptor, batch: Batch, order: Order, config: gl.constexpr
+    queue: Ring, hungry: gl.shared_memory_descriptor, call: Call, order: Order, config: gl.constexpr
 ) -> None:
     """Consumers finish a tile in the first step of the next, so the last is followed by one that has no rows."""
+    batch = call.batch
+    size = gl.num_programs(0) if call.blocks is None else gl.minimum(gl.load(call.blocks), gl.num_programs(0))
     tiles = tile_count(batch, order, config)
     issued, retired, taken = 0, 0, 0
-    more, unflushed = gl.program_id(0) < tiles, False
+    more, unflushed = gl.program_id(0) < gl.minimum(tiles, size), False
     while more | unflushed | (retired < issued - 1):
         number, attempt = tiles, FAST
         if (issued - retired == IN_FLIGHT) | ((more | unflushed) == 0):
@@ -122,7 +125,7 @@ def scheduler(
         # A tile claimed early would wait here while another block stands idle.
         mbarrier.wait(hungry, (issued & 1) ^ 1)
         if more & (attempt == FAST):
-            number = next_tile(taken, batch, order)
+            number = next_tile(taken, size, batch, order)
             taken += 1
             more = number < tiles
         if (number < tiles) | unflushed:

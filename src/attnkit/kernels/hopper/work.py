@@ -48,8 +48,8 @@ def walk(seq: Sequence, row: gl.tensor, attempt: gl.tensor, config: gl.constexpr
     lo_first, hi_first = visible_keys(seq, row)
     lo_last, hi_last = visible_keys(seq, gl.minimum(row + config.rows, seq.q_len) - 1)
     idle = (row >= seq.q_len) | (hi_last <= lo_first)
-    # Tiles line up with the words of a key-padding mask, and TMA starts a row of a bias only on 16 bytes.
-    anchor = lo_first - (lo_first - seq.first) % gl.where(seq.holes != 0, KEYS, ALIGNED if config.staged_bytes else 1)
+    # Tiles line up with the words of a key-padding mask.
+    anchor = lo_first - (lo_first - seq.first) % gl.where(seq.holes != 0, KEYS, config.align)
     steps = gl.where(idle, 1, (hi_last - anchor + KEYS - 1) // KEYS)
     # The tile of key hi_first - 1 is always an edge: all rows see that key, so each gets a finite reference.
     # If it lies in a hole, the safety net catches the rows that got none.

@@ -51,7 +51,10 @@ class Tile(NamedTuple):
 
 @triton.jit
 def portable_attention(x: Tensors, batch: Batch, how: Scoring, grid: Grid, config: tl.constexpr) -> None:
-    spoiled = attend(x, batch, how, grid, locate(tl.program_id(0), batch, grid, config), None, config)
+    if config.invariant and batch.owners is not None:
+        spoiled = True
+    else:
+        spoiled = attend(x, batch, how, grid, locate(tl.program_id(0), batch, grid, config), None, config)
     if batch.owners is not None and spoiled:
         # A weight of 0 does not stop a NaN in a neighbour's V, so go again, one sequence at a time.
         tile = locate(tl.program_id(0), batch, grid, config)
@@ -130,6 +133,11 @@ def attend(
     seq = sequence(batch, owner)
     padding = tile.token - seq.q_start >= seq.q_len
     first = first // ALIGN * ALIGN
+    if config.invariant and only is not None:
+        # Key tiles count from the sequence's start, wherever in the batch that is.
+        own = sequence(batch, only)
+        first = own.k_start + tl.maximum(first - own.k_start, 0) // KEYS * KEYS
+        stop = tl.minimum(stop, own.k_start + own.end)
     if batch.owners is None:
         stop = tl.where(tile.first_token < seq.q_len, stop, first)
     share = tl.cdiv(tl.cdiv(tl.maximum(stop - first, 0), KEYS), grid.splits) * KEYS

@@ -50,23 +50,31 @@ class Config:
     """Key tiles start on a multiple of this, so that a bias or mask loads in whole vectors."""
     precision: str
     registers: int | None
+    invariant: bool
 
     def tile_bytes(self, item: int) -> int:
         """Roughly what Q and the stages of K and V take."""
         return item * (self.rows * self.width + self.stages * self.keys * (self.width + self.v_width))
 
 
-def _padded(dim: int) -> int:
+def padded(dim: int) -> int:
     return max(16, power_of_two(dim))
+
+
+def precision(problem: Problem, target: Hardware) -> str:
+    """Six bfloat16 products keep all 24 bits of a float32 one, at four times the speed of NVIDIA's scalar units."""
+    return "bf16x6" if problem.q.dtype == torch.float32 and target.vendor == "cuda" else "ieee"
 
 
 def configs(problem: Problem, target: Hardware) -> list[Config]:
     """The best tile first, then ever smaller ones for cards with less shared memory."""
     dim, v_dim, item = problem.q.shape[3], problem.v.shape[3], problem.q.dtype.itemsize
-    width, v_width = _padded(dim) if dim <= WIDEST else 64, min(_padded(v_dim), WIDEST)
+    width, v_width = padded(dim) if dim <= WIDEST else 64, min(padded(v_dim), WIDEST)
     widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
     single, registers = problem.q.dtype == torch.float32, None
-    if rows <= FEW_ROWS:
+    if problem.invariant:
+        tile = (64 if widest <= 128 else 32, 32, 2 if single else 3, 4)
+    elif rows <= FEW_ROWS:
         tile = (16, 32 if single else 64, 3, 4)
     elif single:
         tile = (64 if widest <= 128 else 32, 32, 2, 4)
@@ -81,10 +89,8 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
             registers = 96 if widest <= 64 else 168
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
-    # Six bfloat16 products keep all 24 bits of a float32 one, at four times the speed of NVIDIA's scalar units.
-    precision = "bf16x6" if single and target.vendor == "cuda" else "ieee"
     align = ALIGNED_KEYS if problem.pairwise_aligned and not problem.packed else 1
-    config = Config(*tile, problem.group, dim, v_dim, width, v_width, align, precision, registers)
+    config = Config(*tile, problem.group, dim, v_dim, width, v_width, align, precision(problem, target), registers, problem.invariant)
     if target.vendor == "hip":
         config = replace(config, stages=2)
     return [config for config in _shrinking(config) if config.tile_bytes(item) <= target.shared_bytes]
@@ -111,7 +117,7 @@ def splits(problem: Problem, config: Config, target: Hardware) -> int:
     keys = min(kv_len, problem.left + problem.right + config.rows)
     if problem.packed:
         keys = min(keys * max(1, config.rows / (q_len * config.group)), problem.k.shape[1])
-    if keys < MIN_KEYS_TO_SPLIT[config.rows > FEW_ROWS]:
+    if problem.invariant or keys < MIN_KEYS_TO_SPLIT[config.rows > FEW_ROWS]:
         return 1
     part_bytes = 4 * math.prod(problem.q.shape[:3]) * (config.v_dim + 2)
     wanted = 2 * target.processors // programs(problem, config)[1]

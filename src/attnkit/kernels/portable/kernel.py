@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import torch
 import triton.language as tl
 
 from ...hardware import Hardware
-from ...problem import Problem, Spec
+from ...problem import Problem
 from ..addressing import view
 from ..launch import Launch
 from ..program import Program
 from ..scores import scoring
 from .attention import Grid, Tensors, portable_attention
 from .config import FEW_ROWS, Config, configs, programs, splits
-from .merge import Part, merging
+from .merge import merging, slots
 from .survey import survey
 
 
@@ -35,15 +33,7 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     out, lse = problem.specs["out"], problem.specs.get("lse")
 
     # One split writes `out` itself, so its parts are never touched and any address serves.
-    name = "parts" if count > 1 else "out"
-    shape = (count * out.shape[0], *out.shape[1:3])
-    rows, dim = math.prod(shape) if count > 1 else 0, out.shape[3]
-    each_row = Spec.new((*shape, 1), torch.float32, out.device)
-    parts = Part(
-        view(name, Spec.new((*shape, dim), torch.float32, out.device), hinted=True),
-        view(name, each_row, offset=rows * dim),
-        view(name, each_row, offset=rows * (dim + 1)),
-    )
+    parts, room = slots("parts" if count > 1 else "out", (count * out.shape[0] * (count > 1), *out.shape[1:]), out.device)
     tensors = Tensors(
         q=view("q", problem.q, hinted=True),
         k=view("k", problem.k, hinted=True),
@@ -63,8 +53,6 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, target)
     buffers = problem.outputs | scratch
     if count > 1:
-        return Program(
-            out.device, [*launches, merge], buffers | {name: Spec.new((rows * (dim + 2),), torch.float32, out.device)}
-        )
+        return Program(out.device, [*launches, merge], buffers | room)
     # A decoder's keys grow until they are split, and that step must not wait for the compiler.
     return Program(out.device, launches, buffers, spares=[merge])

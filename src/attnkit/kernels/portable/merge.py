@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,18 @@ class Shape(NamedTuple):
     """Each part holds this many, one after another along the batch axis."""
 
 
+def slots(name: str, shape: tuple[int, ...], device: torch.device) -> tuple[Part, dict[str, Spec]]:
+    """Partial results of `shape`, [batch, token, head, dim], and the one buffer that holds them."""
+    rows, dim = math.prod(shape[:3]), shape[3]
+    each_row = Spec.new((*shape[:3], 1), torch.float32, device)
+    part = Part(
+        view(name, Spec.new(shape, torch.float32, device), hinted=True),
+        view(name, each_row, offset=rows * dim),
+        view(name, each_row, offset=rows * (dim + 1)),
+    )
+    return part, {name: Spec.new((rows * (dim + 2),), torch.float32, device)}
+
+
 def merging(
     parts: tuple[Part, ...],
     copies: int,
@@ -70,6 +83,20 @@ def merging_pairs(specs: tuple[Spec, ...], dtype: torch.dtype, target: Hardware)
 
 
 @triton.jit
+def absorb(state: tl.tuple, part: Part, at: tl.tuple, real: tl.tensor, columns: tl.tensor, DIM: tl.constexpr) -> Any:
+    """Add to each row's (maximum, total, sums) the parts at `at`, which is [row, part] for batch, token and head."""
+    top, total, sums = state
+    reference = tl.load(row_of(part.reference, *at), real, float("-inf"))
+    address = items_of(part.sums, row_of(part.sums, *at)[:, :, None], columns[None, None, :])
+    x = tl.load(address, real[:, :, None] & (columns < DIM)[None, None, :], 0.0)
+    weight = 1.0 if part.total is None else tl.load(row_of(part.total, *at), real, 0.0)
+    e, top, fade = online(reference, top, 1.0)
+    # An empty part is the identity, whatever its output holds.
+    x = tl.where(reference[:, :, None] == float("-inf"), 0.0, x.to(tl.float32))
+    return top, total * fade + tl.sum(e * weight, 1), sums * fade[:, None] + tl.sum(e[:, :, None] * x, 1)
+
+
+@triton.jit
 def merge_kernel(
     parts: tl.tuple,
     out: View,
@@ -96,16 +123,7 @@ def merge_kernel(
             copy = first + tl.arange(0, BLOCK)[None, :]
             at = (copy * shape.size + batch[:, None], token[:, None], head[:, None])
             real = exists[:, None] & (copy < shape.copies)
-            reference = tl.load(row_of(parts[i].reference, *at), real, float("-inf"))
-            address = items_of(parts[i].sums, row_of(parts[i].sums, *at)[:, :, None], columns[None, None, :])
-            x = tl.load(address, real[:, :, None] & (columns < DIM)[None, None, :], 0.0)
-            e, top, fade = online(reference, top, 1.0)
-            # An empty part is the identity, whatever its output holds.
-            x = tl.where(reference[:, :, None] == float("-inf"), 0.0, x.to(tl.float32))
-            sums = sums * fade[:, None] + tl.sum(e[:, :, None] * x, 1)
-            if parts[i].total is not None:
-                e *= tl.load(row_of(parts[i].total, *at), real, 0.0)
-            total = total * fade + tl.sum(e, 1)
+            top, total, sums = absorb((top, total, sums), parts[i], at, real, columns, DIM)
 
     factor, merged = finish(top, total, sinks, head)
     address = items_of(out, row_of(out, batch, token, head)[:, None], columns[None, :])

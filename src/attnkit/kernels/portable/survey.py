@@ -12,6 +12,7 @@ from ...hardware import Hardware
 from ...problem import ALIGNED_KEYS, Problem, Spec
 from ..addressing import Vector, View, element, items_of, row_of, vector, view
 from ..batch import FIELDS, Batch, Sequence, key_words, lane_keys
+from ..chaining import follow
 from ..launch import Launch, Number, Pointer
 from ..sizes import ceil_div
 
@@ -30,6 +31,18 @@ class Metadata(NamedTuple):
     left: Any
     right: Any
     key_mask: Any
+    paged: Any
+
+
+class Planned(NamedTuple):
+    """The part of a paged step's plan that says which requests a kernel takes."""
+
+    kinds: Any
+    q_lens: Any
+    kind: Any
+    """Theirs."""
+    blocks: Any
+    """The address of the number of processors that it should use."""
 
 
 class Survey(NamedTuple):
@@ -38,9 +51,24 @@ class Survey(NamedTuple):
     scratch: dict[str, Spec]
 
 
-def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = None) -> Survey:
+def metadata(problem: Problem) -> Metadata:
+    return Metadata(
+        problem.sequences,
+        problem.key_capacity,
+        *(vector(problem.specs, name) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "q_offset")),
+        q_offset=None if problem.q_offset is None else Number(problem.q_offset),
+        left=Number(problem.left),
+        right=Number(problem.right),
+        key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
+        paged=1 if problem.paged else None,
+    )
+
+
+def survey(
+    problem: Problem, target: Hardware, tile: tuple[int, int] | None = None, planned: Planned | None = None
+) -> Survey:
     """A kernel whose (rows, keys) tiles stay within one sequence passes their size; any other gets `owners`."""
-    size, q_size, k_size = problem.q.shape[0], problem.q.shape[1], problem.k.shape[1]
+    size, q_size, k_size = problem.q.shape[0], problem.q.shape[1], problem.key_size
     batch = Batch(size, q_size, k_size, *problem.band(q_size, k_size))
     if problem.uniform:
         return Survey(batch, [], {})
@@ -58,56 +86,29 @@ def survey(problem: Problem, target: Hardware, tile: tuple[int, int] | None = No
     for name, words in sizes.items():
         batch = batch._replace(**{name: Pointer("tables", torch.int32, offset=used)})
         used += words
-    metadata = Metadata(
-        problem.sequences,
-        problem.key_capacity,
-        cu_q=vector(problem, "cu_seqlens_q"),
-        cu_k=vector(problem, "cu_seqlens_k"),
-        q_lens=vector(problem, "q_lens"),
-        kv_lens=vector(problem, "kv_lens"),
-        q_offsets=vector(problem, "q_offset"),
-        q_offset=None if problem.q_offset is None else Number(problem.q_offset),
-        left=Number(problem.left),
-        right=Number(problem.right),
-        key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
-    )
     arguments = (
-        metadata,
+        metadata(problem),
         batch,
-        *map(tl.constexpr, (*(tile or (0, 0)), ALIGNED_KEYS if problem.pairwise_aligned else 1)),
+        planned,
+        *map(tl.constexpr, (*(tile or (0, 0)), ALIGNED_KEYS if problem.pairwise_aligned else 1, planned and target.chains)),
     )
-    launch = Launch(survey_kernel, count, arguments, target, num_warps=4, debug=True)
+    launch = Launch(survey_kernel, count, arguments, target, chained=problem.paged, num_warps=4, debug=True)
     return Survey(batch, [launch], {"tables": Spec.new((used,), torch.int32, problem.q.device)})
 
 
 @triton.jit
 def survey_kernel(
-    meta: Metadata, batch: Batch, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGN: tl.constexpr
+    meta: Metadata, batch: Batch, planned: Planned, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGN: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
+    follow(CHAINED)
     index = tl.program_id(0)
-    if meta.cu_q is not None:
-        q_start, q_len = packed_span(meta.cu_q, index, meta.sequences, batch.q_size)
-        k_start, kv_len = packed_span(meta.cu_k, index, meta.sequences, batch.k_size)
-        tl.device_assert(kv_len <= meta.key_capacity, "a sequence has more keys than the bias or mask")
-        rows = tl.where(index < meta.sequences, q_len, batch.q_size - q_start)
-    else:
-        q_start, k_start, rows = 0, 0, batch.q_size
-        q_len = padded_length(meta.q_lens, index, batch.q_size)
-        kv_len = padded_length(meta.kv_lens, index, batch.k_size)
-
-    if meta.q_offsets is not None:
-        offset = element(meta.q_offsets, index * (index < meta.sequences)).to(tl.int64)
-    elif meta.q_offset is not None:
-        offset = meta.q_offset
-    else:
-        offset = kv_len - q_len
-    low = tl.minimum(tl.maximum(offset.to(tl.int64) - meta.left, -q_len), kv_len)
-    high = tl.minimum(tl.maximum(offset.to(tl.int64) + meta.right + 1, -q_len), kv_len)
-
-    first, end, holes = 0, kv_len, 0
+    q_start, rows, q_len, k_start, first, end, low, high, holes = measure(meta, index, batch.q_size, batch.k_size)
+    if planned is not None:
+        rows, k_start = planned_rows(planned, index, meta.sequences), index
+        tl.device_assert((rows == 0) | (rows == q_len), "the plan is stale: refresh it after offsets change")
     if meta.key_mask is not None:
         mask = row_of(meta.key_mask, index, index * 0, index * 0)
-        first, end, holes = mask_extent(meta.key_mask, mask, kv_len, ALIGN)
+        first, end, holes = mask_extent(meta.key_mask, mask, end, ALIGN)
         if batch.key_bits is not None:
             pack_mask(meta.key_mask, mask, first, end * holes, key_words(batch, index, TILE_KEYS), TILE_KEYS)
 
@@ -118,10 +119,45 @@ def survey_kernel(
         for start in range(0, rows, CHUNK):
             token = start + tl.arange(0, CHUNK)
             tl.store(batch.owners + q_start + token, index, token < rows)
-    if batch.tiles is not None:
-        list_tiles(meta, batch, index, rows, TILE_ROWS)
+    if batch.tiles is not None and (rows > 0) | (index == meta.sequences):
+        list_tiles(meta, batch, planned, index, rows, TILE_ROWS)
     if batch.counter is not None:
         tl.store(batch.counter, 0, index == 0)
+
+
+@triton.jit
+def measure(meta: Metadata, index: tl.tensor, q_size: tl.tensor, k_size: tl.tensor) -> Sequence:
+    """A sequence, as its offsets and lengths give it. Only a kernel compiled with `debug` asserts."""
+    zero, real = index * 0, index * (index < meta.sequences)
+    if meta.cu_q is not None:
+        q_start, q_len = packed_span(meta.cu_q, index, meta.sequences, q_size)
+        rows = tl.where(index < meta.sequences, q_len, q_size - q_start)
+    elif meta.paged is not None:
+        q_start, q_len, rows = index, zero + 1, zero + 1
+    else:
+        q_start, q_len, rows = zero, padded_length(meta.q_lens, index, q_size), q_size
+    if meta.cu_k is not None:
+        k_start, kv_len = packed_span(meta.cu_k, index, meta.sequences, k_size)
+    else:
+        k_start, kv_len = zero, padded_length(meta.kv_lens, real, k_size)
+    tl.device_assert(kv_len <= meta.key_capacity, "a sequence has more keys than the bias or mask")
+    kv_len = tl.minimum(kv_len, meta.key_capacity)
+
+    if meta.q_offsets is not None:
+        offset = element(meta.q_offsets, real).to(tl.int64)
+    elif meta.q_offset is not None:
+        offset = meta.q_offset
+    else:
+        offset = (kv_len - q_len).to(tl.int64)
+    low = tl.minimum(tl.maximum(offset - meta.left, -q_len), kv_len).to(tl.int32)
+    high = tl.minimum(tl.maximum(offset + meta.right + 1, -q_len), kv_len).to(tl.int32)
+    return Sequence(q_start, rows, q_len, k_start, zero, kv_len, low, high, zero)
+
+
+@triton.jit
+def planned_rows(planned: Planned, index: tl.tensor, sequences: tl.tensor) -> tl.tensor:
+    at = tl.minimum(index, sequences - 1)
+    return tl.where((index == at) & (element(planned.kinds, at) == planned.kind), element(planned.q_lens, at), 0)
 
 
 @triton.jit
@@ -140,7 +176,7 @@ def padded_length(lens: Vector, index: tl.tensor, size: tl.tensor) -> tl.tensor:
     else:
         length = element(lens, index)
         valid = (length >= 0) & (length <= size)
-        tl.device_assert(valid, "q_lens and kv_lens must lie from 0 to the padded length")
+        tl.device_assert(valid, "q_lens and kv_lens must lie from 0 to the room that there is")
         return tl.where(valid, length, 0).to(tl.int32)
 
 
@@ -177,15 +213,19 @@ def pack_mask(
 
 
 @triton.jit
-def list_tiles(meta: Metadata, batch: Batch, index: tl.tensor, rows: tl.tensor, TILE_ROWS: tl.constexpr) -> None:
+def list_tiles(meta: Metadata, batch: Batch, planned: Planned, index: tl.tensor, rows: tl.tensor, TILE_ROWS: tl.constexpr) -> None:
     """Put this sequence's tiles after those of all longer ones, so that short tiles even out the finish."""
     tiles = tl.cdiv(rows, TILE_ROWS)
     is_tail = index == meta.sequences
     ahead = tl.zeros([CHUNK], tl.int32)
     for start in range(0, meta.sequences, CHUNK):
         other = start + tl.arange(0, CHUNK)
-        begin = element(meta.cu_q, tl.minimum(other, meta.sequences))
-        theirs = tl.cdiv((element(meta.cu_q, tl.minimum(other + 1, meta.sequences)) - begin).to(tl.int32), TILE_ROWS)
+        if planned is not None:
+            theirs = tl.cdiv(planned_rows(planned, other, meta.sequences), TILE_ROWS)
+        else:
+            begin = element(meta.cu_q, tl.minimum(other, meta.sequences))
+            stop = element(meta.cu_q, tl.minimum(other + 1, meta.sequences))
+            theirs = tl.cdiv((stop - begin).to(tl.int32), TILE_ROWS)
         ahead += tl.where(is_tail | (theirs > tiles) | ((theirs == tiles) & (other < index)), theirs, 0)
     first = tl.sum(ahead)
     room = batch.q_size // TILE_ROWS + meta.sequences + 1

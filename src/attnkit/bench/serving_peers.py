@@ -1,0 +1,118 @@
+"""FlashInfer's kernels for a step over a paged cache. Each is planned beforehand and told all that it can use."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .serving import Served
+
+
+class Planned(NamedTuple):
+    run: Callable[[int], Tensor]
+    """Takes a layer's number."""
+    plan: Callable[[], object] | None = None
+
+
+def _workspace(x: Served) -> Tensor:
+    return x.q.new_zeros(256 << 20, dtype=torch.uint8)
+
+
+def _listed(x: Served, table: Tensor, lens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Offsets into a flat list of pages, that list, and each last page's length. Its planner reads the host."""
+    size = x.step.page_size
+    used = torch.arange(table.shape[1], device=table.device) * size < lens[:, None]
+    return F.pad(used.sum(1).cumsum(0), (1, 0)).int().cpu(), table[used], ((lens - 1) % size + 1).cpu()
+
+
+def _offsets(x: Served) -> Tensor:
+    return torch.arange(len(x.q) + 1, dtype=torch.int32) if x.offsets is None else x.offsets.cpu()
+
+
+def _planned(x: Served, wrapper: Any, *arguments: Any, **options: Any) -> Planned:
+    options |= {"q_data_type": x.q.dtype, "kv_data_type": x.layers[0][0].dtype}
+    plan = functools.partial(wrapper.plan, *arguments, **options)
+    plan()
+    scales = {"k_scale": x.scale, "v_scale": x.scale} if x.scale else {}
+    return Planned(lambda layer: wrapper.run(x.q, x.layers[layer], **scales), plan)
+
+
+def _shape(x: Served) -> tuple[int, int, int, int]:
+    return x.step.heads, x.step.kv_heads, x.step.dim, x.step.page_size
+
+
+def decode(x: Served) -> Planned:
+    import flashinfer
+
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(x), use_tensor_cores=True)
+    return _planned(x, wrapper, *_listed(x, x.page_table, x.kv_lens), *_shape(x))
+
+
+def prefill(backend: str, x: Served) -> Planned:
+    import flashinfer
+
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(x), backend=backend)
+    return _planned(x, wrapper, _offsets(x), *_listed(x, x.page_table, x.kv_lens), *_shape(x), causal=True)
+
+
+def balanced(x: Served) -> Planned:
+    import flashinfer
+
+    heads, kv_heads, dim, page_size = _shape(x)
+    pages = _listed(x, x.page_table, x.kv_lens)[:2]
+    arguments = (_offsets(x), *pages, x.kv_lens.cpu(), heads, kv_heads, dim, dim, page_size)
+    run, plan = _planned(x, flashinfer.BatchAttention(), *arguments, causal=x.offsets is not None)
+    return Planned(lambda layer: run(layer)[0], plan)
+
+
+def xqa(x: Served) -> Planned:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache as run
+
+    scale = x.scale or 1.0
+    rest = (_workspace(x), x.page_table, x.kv_lens, max(x.step.lengths()[1]), scale * x.step.dim**-0.5, scale)
+    return Planned(lambda layer: run(x.q, x.layers[layer], *rest))
+
+
+def cascade(x: Served) -> Planned:
+    import flashinfer
+
+    shared, rows = x.step.shared, _offsets(x)
+    prefix = _listed(x, x.page_table[:1], torch.full_like(x.kv_lens[:1], shared))
+    rest = _listed(x, x.page_table[:, shared // x.step.page_size :], x.kv_lens - shared)
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(x))
+    return _planned(x, wrapper, [rows[[0, -1]], rows], *zip(prefix, rest, strict=True), *_shape(x))
+
+
+def latent(backend: str, x: Served) -> Planned:
+    import flashinfer
+
+    heads, _, dim, page_size = _shape(x)
+    width = x.layers[0][1].shape[3]
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(x), backend=backend)
+    lists = (_offsets(x), *_listed(x, x.page_table, x.kv_lens)[:2], x.kv_lens.cpu())
+    wrapper.plan(*lists, heads, width, dim - width, page_size, False, dim**-0.5, x.q.dtype, x.q.dtype)
+    q = x.q.split(width, 2)
+    keys = [k[:, :, 0].split(width, 2) for k, _ in x.layers]
+    return Planned(lambda layer: wrapper.run(query=q, kv_cache=keys[layer]))
+
+
+def serving_peers(x: Served) -> dict[str, Callable[[Served], Planned]]:
+    if not x.q.is_cuda or not importlib.util.find_spec("flashinfer"):
+        return {}
+    kernel = latent if x.step.latent else prefill
+    found: dict[str, Callable[[Served], Planned]] = {name: functools.partial(kernel, name) for name in ("fa2", "fa3")}
+    if x.step.latent:
+        return found
+    if x.offsets is None:
+        found = {"decode": decode, "xqa": xqa}
+    if x.scale is None:
+        found["balanced"] = balanced
+    if x.step.shared:
+        found["cascade"] = cascade
+    return found

@@ -1,0 +1,1 @@
+"""Triton kernels for a paged cache, for any GPU."""

@@ -1,0 +1,188 @@
+"""Tile sizes, and the layout of a step's plan and workspace, as pure functions of the problem and the card."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...hardware import Hardware
+from ...problem import FP8, Problem
+from ..portable.config import WIDEST, padded, precision
+from ..sizes import ceil_div, power_of_two
+
+PROBES = 32
+"""Requests that a program looks at together. Up to this many it can plan for itself."""
+NEIGHBOURS = 256
+"""Prefixes are sought within each run of this many requests."""
+SHARING_TOKENS = 8
+"""A request with more new tokens reads its own prefix."""
+SHARING_BYTES = 96 << 20
+"""If the table reaches less of the cache than this, the search for prefixes costs more than it can save."""
+MOST_PARTS = 64
+"""Of one request, when the batch must not matter."""
+RECORD_WORDS = 10
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How one launch walks its keys. A row is one query of one head."""
+
+    rows: int
+    keys: int
+    stages: int
+    warps: int
+    resident: int
+    """Programs for each processor."""
+    dim: int
+    v_dim: int
+    parts: tuple[int, ...]
+    """The widths in which q and K are held. Empty if they are multiplied in slices."""
+    v_width: int
+    """V's padded dim, or a program's share of it."""
+    latent: bool
+    """V is K's first part, and is loaded once."""
+    fp8: str | None
+    """"e4m3" or "e5m2"."""
+    paired: bool
+    """FP8 is loaded two values to a word, because only 16-bit words can be transposed on the way to a product."""
+    converts: bool
+    """The card has an instruction that widens FP8."""
+    precision: str
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What all kernels of a step are compiled for."""
+
+    group: int
+    page_size: int
+    narrow_rows: int
+    """The most rows of a narrow job. A group taller than a tile is shared out among programs."""
+    wide_rows: int
+    invariant: bool
+    chained: bool
+
+
+@dataclass(frozen=True)
+class Queue:
+    """One launch's work is a line of blocks of keys, which its programs cut into equal shares."""
+
+    lanes: int
+    """Programs that take the same share: one for each KV head, part of a tall group and part of a wide V."""
+    programs: int
+    """Shares."""
+    block: int
+    overhead: int
+    """Blocks that take as long as starting and finishing a tile."""
+    least: int
+    """Blocks in the smallest share."""
+    slot_rows: int
+    """Rows of workspace for each part of a tile that is cut."""
+    slots: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    sizes: Sizes
+    narrow: Queue
+    wide: Queue
+    requests: int
+    members: int
+    """The most tokens that may share a prefix."""
+    has_wide: bool
+    has_long: bool
+    grain: float
+    """When the batch must not matter, a request of n blocks is cut every sqrt(n * grain) of them."""
+
+    @property
+    def words(self) -> int:
+        return sum(self.tables.values())
+
+    @property
+    def tables(self) -> dict[str, int]:
+        """The plan's, in order."""
+        n = self.requests
+        return {"narrow": n + 2, "wide": n + 2, "records": n * RECORD_WORDS, "members": self.members, "choices": n, "blocks": 1}
+
+    @property
+    def direct(self) -> bool:
+        """Whether programs can plan for themselves, which saves a launch."""
+        return self.requests <= PROBES and not (self.members or self.has_long)
+
+
+def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
+    """For narrow jobs, such as decoding, and for wide ones."""
+    dim, v_dim, single = problem.q.shape[3], problem.v.shape[3], problem.q.dtype == torch.float32
+    fp8 = dict(zip(FP8, ("e4m3", "e5m2"), strict=True)).get(problem.k.dtype)
+    latent = problem.latent and v_dim == padded(v_dim) and not single
+    head = v_dim if latent else padded(dim) // 2
+    if latent or (dim - head == padded(dim - head) < head and not fp8):
+        parts: tuple[int, ...] = (head, padded(dim - head)) if dim > head else (head,)
+    else:
+        parts = (padded(dim),) if dim <= WIDEST else ()
+    parts = parts if latent or dim <= WIDEST else ()
+    v_width = v_dim if latent else min(padded(v_dim), WIDEST)
+    whole = problem.k.vectorized and problem.v.vectorized and dim % 16 == v_dim % 16 == 0
+    paired = bool(fp8 and parts) and whole and min(*parts, v_width) >= 32
+    converts = isinstance(target.arch, int) and target.arch >= 89
+    rest = (dim, v_dim, parts, v_width, latent, fp8, paired, converts, precision(problem, target))
+
+    key_bytes = (sum(parts or (64,)) + v_width * (not latent)) * problem.k.dtype.itemsize
+    keys = min(max(power_of_two((32 << 10) // key_bytes + 1) // 2, 32), 128)
+    tallest = 16 if v_width > WIDEST else 32 if single else 64
+    rows = min(padded(problem.group), tallest)
+    narrow = Tile(rows, keys, 3, 4, max(1, min(4, target.shared_bytes // (2 * keys * key_bytes + 8192))), *rest)
+    if max(sum(parts), v_width) <= 128 and not (single or problem.pairwise):
+        wide = Tile(128, 64, 3, 8, 1, *rest)
+    else:
+        wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, *rest)
+    return narrow, wide
+
+
+def shrinking(tile: Tile) -> Iterator[Tile]:
+    """The tile, then ever smaller ones for cards with less shared memory. Their rows stay, and so does the plan."""
+    yield tile
+    for name, limit in (("stages", 2), ("keys", 32), ("stages", 1), ("keys", 16)):
+        if getattr(tile, name) > limit:
+            tile = replace(tile, **{name: limit})  # type: ignore[arg-type]
+            yield tile
+    yield replace(tile, parts=(), latent=False, paired=False)
+
+
+def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_long: bool) -> Layout:
+    (_, tokens, _, dim), (_, page_size, kv_heads, v_dim) = problem.q.shape, problem.v.shape
+    requests, group, invariant = problem.sequences, problem.group, problem.invariant
+    ragged = "cu_seqlens_q" in problem.specs
+    narrow_rows = ceil_div(group, narrow.rows) * narrow.rows
+    sizes = Sizes(group, page_size, narrow_rows, wide.rows, invariant, target.chains)
+    key_bytes = (dim + v_dim * (not narrow.latent)) * problem.k.dtype.itemsize
+    worth = (requests - 1) * problem.key_size * kv_heads * key_bytes >= SHARING_BYTES
+    shares = worth and 2 * group <= wide.rows and not invariant
+    members = min(tokens, SHARING_TOKENS * requests, 2 * requests + NEIGHBOURS) if shares else 0
+
+    def queue(tile: Tile, lanes: int, rows: int, most_tiles: int, waves: int) -> Queue:
+        lanes *= kv_heads * ceil_div(v_dim, tile.v_width)
+        overhead = 1 + 8 * min(rows, tile.rows) * v_dim // (tile.keys * key_bytes)
+        most_blocks = ceil_div(problem.key_size, tile.keys)
+        # Blocks grow if there could be too many to count in 32 bits.
+        block = tile.keys * ceil_div(most_tiles * (most_blocks + overhead), 1 << 29)
+        programs = min(max(waves * tile.resident * target.processors // lanes, 1), most_tiles * (most_blocks + overhead))
+        return Queue(lanes, programs, block, overhead, overhead, rows, 2 * programs * (programs > 1))
+
+    rows = min(narrow_rows, (tokens if ragged else 1) * group)
+    # Beside a long prefill only some processors are free, and finer shares follow them as the rest come free.
+    few = queue(narrow, narrow_rows // narrow.rows, rows, requests, 4 if invariant else 3 if has_long else 1)
+    many = queue(wide, 1, min(wide.rows, tokens * group), (tokens + members) * group // wide.rows + 2 * requests, 1)
+    grain = 0.0
+    if invariant:
+        part = 8 * min(group, narrow.rows) * v_dim / (narrow.keys * key_bytes)
+        grain = max(few.lanes / 32, 2 * part + part * part)
+        parts = min(MOST_PARTS, int(math.sqrt(ceil_div(problem.key_size, narrow.keys) / grain)) + 2)
+        slots = min(requests, tokens) * parts
+        few = replace(few, programs=min(few.programs, slots), block=narrow.keys, overhead=0, slots=slots)
+        many = replace(many, programs=ceil_div(tokens * group, wide.rows), overhead=0, slots=0)
+    has_wide = bool(members) or (ragged and tokens * group > narrow_rows)
+    return Layout(sizes, few, many if has_wide else replace(many, slots=0), requests, members, has_wide, has_long, grain)

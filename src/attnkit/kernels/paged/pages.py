@@ -1,0 +1,89 @@
+"""Reads keys and values through the page table, and widens FP8."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...problem import Problem
+from ..addressing import View, items_of, row_of
+from ..launch import Number, Pointer
+
+
+class Table(NamedTuple):
+    data: Any
+    row: Any
+    column: Any
+    pages: Any
+    """In the cache."""
+
+
+def table(problem: Problem) -> Table:
+    spec = problem.specs["page_table"]
+    return Table(Pointer("page_table", spec.dtype), Number(spec.strides[0]), Number(spec.strides[1]), problem.k.shape[0])
+
+
+@triton.jit
+def entries(table: Table, request: tl.tensor, column: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.load(table.data + (request.to(tl.int64) * table.row + column.to(tl.int64) * table.column), real, 0)
+
+
+@triton.jit
+def pages_of(table: Table, request: tl.tensor, key: tl.tensor, stop: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    return entries(table, request, key.to(tl.uint32) // PAGE, key < stop)
+
+
+@triton.jit
+def bounded(table: Table, page: tl.tensor) -> tl.tensor:
+    """A bad page id must stay within the cache, since `finish` asserts only afterwards."""
+    return tl.minimum(page.to(tl.uint32), (table.pages - 1).to(tl.uint32))
+
+
+@triton.jit
+def key_rows(x: View, table: Table, page: tl.tensor, key: tl.tensor, head: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """Each key's address."""
+    return row_of(x, bounded(table, page), key.to(tl.uint32) % PAGE, head)
+
+
+@triton.jit
+def widened(words: tl.tensor, HIGH: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
+    """The low or the high byte of each 16-bit word as float16, which holds every FP8 value."""
+    if tile.converts:
+        PICK: tl.constexpr = "{ .reg .b16 lo, hi; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {lo, hi}, t;"
+        TEXT: tl.constexpr = PICK + " cvt.rn.f16x2." + tile.fp8 + ("x2 $0, hi; }" if HIGH else "x2 $0, lo; }")
+        return tl.inline_asm_elementwise(TEXT, "=r,r", [words], tl.float16, True, 2)
+    else:
+        bits = (words & 0xFF00 if HIGH else words << 8).to(tl.uint16)
+        if tile.fp8 == "e5m2":
+            return bits.to(tl.float16, bitcast=True)
+        else:
+            size = tl.where(bits & 0x7F00 == 0x7F00, 0x7E00, (bits & 0x7F00) >> 1)
+            return (size | bits & 0x8000).to(tl.uint16).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
+def columns(first: tl.tensor, WIDTH: tl.constexpr, tile: tl.constexpr) -> tl.tuple:
+    """The columns of each piece that `load_part` returns."""
+    if tile.paired:
+        even = first + 2 * tl.arange(0, WIDTH // 2)
+        return even, even + 1
+    else:
+        return (first + tl.arange(0, WIDTH),)
+
+
+@triton.jit
+def load_part(
+    x: View, rows: tl.tensor, real: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr, tile: tl.constexpr
+) -> tl.tuple:
+    """WIDTH columns from `first` on, as one piece, or as the even and the odd ones."""
+    if tile.paired:
+        pair = first // 2 + tl.arange(0, WIDTH // 2)
+        address = rows.to(tl.pointer_type(tl.uint16))[:, None] + pair[None, :]
+        words = tl.load(tl.multiple_of(address, [2, 16]), real[:, None] & (pair < DIM // 2)[None, :], 0)
+        return widened(words, False, tile), widened(words, True, tile)
+    else:
+        column = first + tl.arange(0, WIDTH)
+        found = tl.load(items_of(x, rows[:, None], column[None, :]), real[:, None] & (column < DIM)[None, :], 0)
+        return (found if tile.fp8 is None else widened(found.to(tl.uint16), False, tile),)

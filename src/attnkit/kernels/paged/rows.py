@@ -1,0 +1,109 @@
+"""The rows of a segment: whose they are, what they see, and where their results go."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..addressing import element, items_of, row_of
+from ..scores import Scoring, pairwise, score
+from ..softmax import finish, normalized
+from .jobs import WIDE, Segment, Step
+
+
+class Tensors(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    k_scale: Any
+    v_scale: Any
+    tree: Any
+    """The draft mask."""
+    out: Any
+    lse: Any
+    parts: Any
+    """The slots, as [1, slot, KV head, item]."""
+
+
+class Rows(NamedTuple):
+    row: Any
+    """Within the job, where a token's heads sit side by side. Rows past its end repeat the last."""
+    exists: Any
+    token: Any
+    head: Any
+
+
+@triton.jit
+def rows_of(
+    step: Step, seg: Segment, kv_head: tl.tensor, rows: tl.tensor, sizes: tl.constexpr, KIND: tl.constexpr
+) -> Rows:
+    """`rows` counts from the segment's first."""
+    row = tl.minimum(seg.first_row + rows, seg.rows - 1)
+    token = seg.request.q_start + row // sizes.group
+    if KIND == WIDE:
+        member = tl.load(step.members + seg.request.member + row // sizes.group, seg.common, 0)
+        token = tl.where(seg.common, member, token)
+    return Rows(row, seg.first_row + rows < seg.rows, token, kv_head * sizes.group + row % sizes.group)
+
+
+@triton.jit
+def seen_by_all(step: Step, seg: Segment, sizes: tl.constexpr, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The keys that need no mask of position or draft."""
+    ROWS: tl.constexpr = sizes.wide_rows if KIND == WIDE else sizes.narrow_rows
+    r = seg.request
+    first, last = seg.first_row // sizes.group, tl.minimum((seg.first_row + ROWS - 1) // sizes.group, r.q_len - 1)
+    stop = tl.minimum(first + r.high, tl.where(r.q_len <= step.drafts, r.kv_len - r.q_len, r.kv_len))
+    return tl.where(seg.common, 0, last + r.low), tl.where(seg.common, seg.stop, tl.minimum(stop, seg.stop))
+
+
+@triton.jit
+def scored(s: tl.tensor, how: Scoring, seg: Segment, rows: Rows, key: tl.tensor) -> tl.tensor:
+    token, head, key = rows.token[:, None], rows.head[:, None], key[None, :]
+    bias = pairwise(how.bias, 0, token, head, key, key < seg.stop)
+    return score(s, how, bias, pairwise(how.mask, 0, token, head, key, key < seg.stop))
+
+
+@triton.jit
+def hidden(s: tl.tensor, x: Tensors, step: Step, seg: Segment, rows: Rows, key: tl.tensor) -> tl.tensor:
+    """-inf for what position and the draft mask hide. All rows see all of a shared prefix."""
+    r, key = seg.request, key[None, :]
+    query = rows.token - r.q_start
+    lo = tl.where(seg.common, 0, query + r.low)
+    hi = tl.where(seg.common, seg.stop, tl.minimum(query + r.high, seg.stop))
+    seen = (key >= lo[:, None]) & (key < hi[:, None])
+    if x.tree is not None:
+        column = key - (r.kv_len - r.q_len)
+        drafted = seen & (column >= 0) & (r.q_len <= step.drafts) & (seg.common == 0)
+        seen &= ~drafted | (pairwise(x.tree, 0, rows.token[:, None], 0, column, drafted) != 0)
+    return tl.where(seen, s, float("-inf"))
+
+
+@triton.jit
+def emit(
+    x: Tensors,
+    how: Scoring,
+    seg: Segment,
+    rows: Rows,
+    kv_head: tl.tensor,
+    state: tl.tuple,
+    columns: tl.tensor,
+    V_DIM: tl.constexpr,
+) -> None:
+    """Store some columns of a segment's (maximum, total, sums), as the result or in its slots."""
+    top, total, sums = state
+    if x.v_scale is not None:
+        sums *= element(x.v_scale, kv_head)
+    wanted = rows.exists[:, None] & (columns < V_DIM)[None, :]
+    if seg.slot < 0:
+        factor, lse = finish(top * how.unit, total, how.sinks, rows.head)
+        address = items_of(x.out, row_of(x.out, 0, rows.token, rows.head)[:, None], columns[None, :])
+        tl.store(address, normalized(sums, factor), wanted)
+        if x.lse is not None:
+            tl.store(row_of(x.lse, 0, rows.token, rows.head), lse, rows.exists)
+    else:
+        slot = seg.slot + rows.row - seg.first_row
+        tl.store(row_of(x.parts.sums, 0, slot, kv_head)[:, None] + columns[None, :], sums, wanted)
+        tl.store(row_of(x.parts.reference, 0, slot, kv_head), top * how.unit, rows.exists)
+        tl.store(row_of(x.parts.total, 0, slot, kv_head), total, rows.exists)
