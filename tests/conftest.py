@@ -9,7 +9,7 @@ if not GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
 
 RUNNERS = {"torch-cpu": ("torch", "cpu")}

@@ -91,3 +91,16 @@ def assert_rows(result, values, counts=None):
     torch.testing.assert_close(out.cpu().double(), want, rtol=torch.finfo(out.dtype).eps * 2, atol=0)
     if counts is not None:
         torch.testing.assert_close(lse.cpu(), torch.tensor(counts).float().log().expand(lse.shape), rtol=0, atol=1e-4)
+
+
+def captured(call):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay

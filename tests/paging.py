@@ -11,6 +11,8 @@ import attnkit
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 JUNK_PAGE = 2**31 - 7
+LONG = 200 if torch.cuda.is_available() else 34
+"""Tokens of a prefill chunk: two tiles of rows, on the Hopper loop or in Triton's slow interpreter."""
 
 
 def bits(x):
@@ -110,7 +112,7 @@ class Step:
 
 
 def step(
-    run, kv_lens, q_lens=None, tail=0, page_size=16, heads=2, kv_heads=1, dim=64, v_dim=None,
+    run, kv_lens, q_lens=None, tail=0, page_size=16, heads=4, kv_heads=1, dim=64, v_dim=None,
     dtype=torch.float16, cache_dtype=None, layout="plain", fill=math.nan, spare_columns=1, **scales,
 ):  # fmt: skip
     counts = [-(-length // page_size) for length in kv_lens]

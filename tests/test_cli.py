@@ -8,7 +8,7 @@ from attnkit import cli
 from attnkit.bench.measure import measure
 from attnkit.bench.peers import sdpa
 from attnkit.bench.timing import Method
-from attnkit.bench.workloads import SUITES, Workload
+from attnkit.bench.workloads import SHAPES, Workload
 
 QUICK = ["--rounds", "1", "--burst-ms", "1"]
 CPU = torch.device("cpu")
@@ -48,7 +48,7 @@ def test_bench_a_shape_of_your_own(tmp_path, capsys, flags, name):
 def test_bench_a_named_suite(tmp_path):
     cli.main(["bench", "small", *QUICK, "--output", str(tmp_path)])
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
-    assert [row["name"] for row in rows] == [str(workload) for workload in SUITES["small"]]
+    assert [row["name"] for row in rows] == [str(workload) for workload in SHAPES["small"]]
 
 
 @pytest.mark.parametrize(

@@ -8,25 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import Runner, assert_right, assert_rows
+from harness import Runner, assert_right, assert_rows, captured
 
 import attnkit
 from attnkit.checks import describe
 from attnkit.hardware import Hardware
 from attnkit.problem import Spec
-
-
-def captured(call):
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-
-    def replay():
-        graph.replay()
-        return result
-
-    return replay
 
 
 @pytest.mark.parametrize("shape", [{"batch": 1}, {"batch": 40, "heads": 8}], ids=str)

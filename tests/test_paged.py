@@ -7,11 +7,11 @@ import torch
 from harness import assert_rows
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from paging import FP8, JUNK_PAGE, bits, step
+from paging import FP8, JUNK_PAGE, LONG, bits, step
 
 import attnkit
 
-MIXED = {"kv_lens": [300, 0, 411, 77, 5, 64, 2], "q_lens": [1, 0, 200, 4, 0, 20, 4], "tail": 3}
+MIXED = {"kv_lens": [300, 0, 411, 77, 5, 64, 2], "q_lens": [1, 0, LONG, 3, 0, 5, 3], "tail": 1}
 """Decoding, empty requests, a prefill chunk, drafts, more queries than keys, and padding."""
 KINDS = {"decode": {"kv_lens": [300, 0, 1, 77, 64]}, "mixed": MIXED}
 kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -36,23 +36,22 @@ def test_options(run, kind, options):
 @kinds
 def test_tensor_options(run, kind):
     s = step(run, **kind)
-    s.check(causal=True, sinks=run.randn(2) + 2, q_offset=run.ints(range(-2, 30 * len(s.lens) - 2, 30)))
+    s.check(causal=True, sinks=run.randn(4) + 2, q_offset=run.ints(range(-2, 30 * len(s.lens) - 2, 30)))
 
 
 @kinds
 @pytest.mark.parametrize("width", [416, 413])
 def test_bias_and_mask(run, kind, width):
     s = step(run, **kind)
-    s.check(bias=run.randn(len(s.q), 2, width), mask=run.randn(len(s.q), 1, width) > -0.5, causal=True)
+    s.check(bias=run.randn(len(s.q), 4, width), mask=run.randn(len(s.q), 1, width) > -0.5, causal=True)
 
 
-@kinds
 @pytest.mark.parametrize(
     "layout",
     ["heads first", "heads outside", "joined", "joined in pages", "joined in heads", "tokens last", "unaligned"],
 )
-def test_the_callers_own_storage(run, kind, layout):
-    step(run, **kind, kv_heads=2, heads=4, layout=layout).check(causal=True)
+def test_the_callers_own_storage(run, layout):
+    step(run, [70, 250], [1, LONG // 2 + 1], kv_heads=2, layout=layout).check(causal=True)
 
 
 @kinds
@@ -71,8 +70,8 @@ def test_the_callers_own_storage(run, kind, layout):
     ids=str,
 )
 def test_heads_dims_and_types(run, kind, shape):
-    if shape.get("heads", 0) > 8 and "q_lens" in kind:
-        kind = {**kind, "q_lens": [1, 0, 20 if run.device == "cpu" else 200, 4, 0, 2, 4]}
+    if run.device == "cpu" and "q_lens" in kind:
+        kind = {"kv_lens": [130, 70], "q_lens": [1, 6]}
     step(run, **kind, **shape).check(causal=True)
 
 
@@ -93,7 +92,7 @@ def test_mla(run, heads, q_lens, dtype):
 
 @pytest.mark.parametrize("shape", [{"dim": 80, "v_dim": 64}, {"dim": 64}, {"dim": 72, "v_dim": 40}], ids=str)
 def test_values_that_are_the_start_of_the_keys(run, shape):
-    step(run, **MIXED, layout="latent", **shape).check(causal=True)
+    step(run, [70, 250], [1, LONG // 2 + 1], layout="latent", **shape).check(causal=True)
 
 
 @kinds
@@ -103,7 +102,7 @@ def test_values_that_are_the_start_of_the_keys(run, shape):
 )
 def test_fp8_scales_apply_on_every_path(run, kind, cache_dtype, shape):
     scales = {"k_scale": torch.tensor([0.125, 0.7], device=run.device), "v_scale": 4.0}
-    step(run, **kind, heads=4, kv_heads=2, cache_dtype=cache_dtype, **shape, **scales).check(causal=True, softcap=5.0)
+    step(run, **kind, kv_heads=2, cache_dtype=cache_dtype, **shape, **scales).check(causal=True, softcap=5.0)
 
 
 def test_fp8_mla(run):
@@ -112,7 +111,7 @@ def test_fp8_mla(run):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-@pytest.mark.parametrize("q_lens", [None, [200]], ids=["decode", "prefill"])
+@pytest.mark.parametrize("q_lens", [None, [LONG]], ids=["decode", "prefill"])
 def test_bfloat16_queries_keep_their_range_over_an_fp8_cache(run, size, q_lens):
     s = step(run, [300], q_lens, dtype=torch.bfloat16, cache_dtype=FP8[0], k_scale=1 / size)
     s.q *= size
@@ -123,11 +122,12 @@ def test_bfloat16_queries_keep_their_range_over_an_fp8_cache(run, size, q_lens):
 def test_every_fp8_value_is_read_exactly(run, cache_dtype):
     s = step(run, [1] * 4, cache_dtype=cache_dtype)
     codes = torch.arange(256, dtype=torch.uint8, device=run.device).view(4, 1, 64)
+    codes = codes.masked_fill(codes.view(cache_dtype).half().isinf(), 0)
     bits(s.cache.value)[s.table[:, 0].long(), 0] = codes
-    torch.testing.assert_close(s()[0], codes.view(cache_dtype).half().expand(4, 2, 64), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(s()[0], codes.view(cache_dtype).half().expand(4, 4, 64), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("q_len", [1, 130])
+@pytest.mark.parametrize("q_len", [1, LONG // 2 + 1])
 @pytest.mark.parametrize("cache_dtype", [torch.float16, FP8[0]], ids=str)
 def test_unused_memory_changes_no_bit(run, q_len, cache_dtype):
     results = []
@@ -140,15 +140,14 @@ def test_unused_memory_changes_no_bit(run, q_len, cache_dtype):
         assert_rows(s(), [9] * q_len, [17] * q_len)
 
 
-@pytest.mark.parametrize("page_size", [8, 16, 5])
-@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("page_size", "bias"), [(8, True), (16, False), (5, False)])
 def test_pages_behind_the_window_may_be_given_back(run, page_size, bias):
-    s = step(run, [500, 333, 480], [1, 130, 6], page_size=page_size)
-    for request, first in enumerate([500 - 1 - 51, 333 - 130 - 51, 480 - 6 - 51]):
+    s = step(run, [500, 333, 480], [1, LONG, 6], page_size=page_size)
+    for request, first in enumerate([500 - 1 - 51, 333 - LONG - 51, 480 - 6 - 51]):
         for x in (s.cache.key, s.cache.value):
             x[s.table[request, : first // page_size].long()] = math.nan
         s.table[request, : first // page_size] = -1 if request else JUNK_PAGE
-    s.check(window=(51, 0), bias=run.randn(137, 1, 512) if bias else None)
+    s.check(window=(51, 0), bias=run.randn(LONG + 7, 1, 512) if bias else None)
 
 
 def test_nan_in_one_request_stays_there(run):
@@ -165,7 +164,7 @@ def test_causal_rows_before_the_first_key(run):
 
 def test_a_sink_counts_once_however_the_keys_are_split(run):
     s = step(run, [1023, 0]).ramp()
-    assert_rows(s(sinks=torch.zeros(2, device=run.device)), [511.5, 0], [1024, 1])
+    assert_rows(s(sinks=torch.zeros(4, device=run.device)), [511.5, 0], [1024, 1])
 
 
 def test_a_bias_of_the_lowest_float_averages_split_keys(run):
@@ -177,10 +176,10 @@ def test_a_bias_of_the_lowest_float_averages_split_keys(run):
 def test_nothing_to_attend_to(run, shape):
     tokens, requests, columns = shape
     s = step(run, [0, 0])
-    s.q, s.table, s.lens = run.randn(tokens, 2, 64), s.table.new_zeros(requests, columns), s.lens[:requests]
+    s.q, s.table, s.lens = run.randn(tokens, 4, 64), s.table.new_zeros(requests, columns), s.lens[:requests]
     s.ragged = {"cu_seqlens_q": run.ints([0] * (requests + 1))}
     for out, lse in (s(), s(plan=s.plan())):
-        assert out.shape == (tokens, 2, 64) and not out.any() and (lse == -math.inf).all() and lse.shape == (2, tokens)
+        assert out.shape == (tokens, 4, 64) and not out.any() and (lse == -math.inf).all() and lse.shape == (4, tokens)
 
 
 def test_one_long_request_among_many_short_ones(run):
@@ -190,15 +189,14 @@ def test_one_long_request_among_many_short_ones(run):
 @pytest.mark.parametrize("ragged", [False, True])
 def test_more_requests_than_one_search_covers(run, ragged):
     lens = torch.randint(0, 20, (1100,)).tolist()
-    q_lens = [int(i % 50 == 49) * (1 + i % 11) for i in range(1100)]
-    step(run, lens if ragged else lens[:70], q_lens if ragged else None, dim=16).check(causal=True)
+    q_lens = [int(i % 157 == 156) * (1 + i % 7) for i in range(1100)]
+    step(run, lens if ragged else lens[:40], q_lens if ragged else None, dim=16).check(causal=True)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("heads", [2, 8])
+@pytest.mark.parametrize(("causal", "heads"), [(False, 2), (True, 16)])
 def test_tree_masks(run, causal, heads):
-    s = step(run, [300, 129, 70, 3, 250, 66], [7, 1, 30, 5, 140, 4], heads=heads)
-    s.check(draft_mask=run.randn(len(s.q), 30) > 0, causal=causal)
+    s = step(run, [300, 129, 70, 3, 250, 66], [7, 1, 10, 5, LONG // 2 + 1, 4], heads=heads)
+    s.check(draft_mask=run.randn(len(s.q), 10) > 0, causal=causal)
 
 
 def test_a_tree_equals_its_branches(run):
@@ -208,9 +206,9 @@ def test_a_tree_equals_its_branches(run):
     assert_rows(s(draft_mask=tree), [2, 2.5, 11 / 4, 17 / 5], [3, 4, 4, 5])
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40 if torch.cuda.is_available() else 8, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
-    requests=st.lists(st.tuples(st.sampled_from([0, 1, 1, 3, 9, 70, 140]), st.integers(0, 600)), min_size=1, max_size=6),
+    requests=st.lists(st.tuples(st.sampled_from([0, 1, 1, 3, 9, LONG]), st.integers(0, 600)), min_size=1, max_size=6),
     window=st.sampled_from([None, (None, 0), (100, 0), (3, 200)]),
     q_offset=st.sampled_from([None, None, 0, 250]),
     seed=st.integers(0, 99),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import platform
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -13,19 +14,22 @@ from rich.progress import Progress
 from rich.table import Table
 
 from . import __version__
-from .bench.measure import OURS, Measurement, measure
+from .bench.measure import OURS, Measurement, measure, measure_step
 from .bench.peers import sdpa
+from .bench.serving import STEPS, Step
 from .bench.timing import Method
-from .bench.workloads import SUITES, Workload
+from .bench.workloads import SHAPES, Workload
 from .hardware import default_device
 from .selection import backends
+
+SUITES: dict[str, Sequence[Workload | Step]] = {**SHAPES, **STEPS}
 
 
 def machine(device: torch.device) -> dict[str, str]:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu, "attnkit": __version__}
     facts |= {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("triton", "fa3-fwd", "flash-attn"):
+    for name in ("triton", "fa3-fwd", "flash-attn", "flashinfer-python"):
         for package in metadata.distributions(name=name):
             facts.setdefault(name, package.version)
     return facts
@@ -77,7 +81,10 @@ def bench(args: argparse.Namespace, console: Console) -> None:
         for name, workloads in suites.items():
             for workload in workloads:
                 progress.update(task, description=str(workload))
-                results[name].append(measure(workload, device, method, args.backend))
+                if isinstance(workload, Step):
+                    results[name].append(measure_step(workload, device, method, args.backend))
+                else:
+                    results[name].append(measure(workload, device, method, args.backend))
                 progress.advance(task)
     rows = [row for suite in results.values() for row in suite]
     for name, suite in results.items():
@@ -89,16 +96,21 @@ def bench(args: argparse.Namespace, console: Console) -> None:
     console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
 
 
-def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, list[Workload]]:
+def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequence[Workload | Step]]:
     if unknown := [name for name in args.suites if name not in SUITES]:
         raise ValueError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
     shape = {name: value for name in _SHAPE if (value := getattr(args, name)) is not None}
-    if not shape:
+    if not (shape or args.page_size):
         return {
             name: SUITES[name] for name in args.suites or (["long", "packed"] if device.type == "cuda" else ["cpu"])
         }
     if args.suites or "seq" not in shape:
         raise ValueError("a shape of your own needs --seq, and no suite's name")
+    if args.page_size:
+        if shape.keys() - {"seq", "batch", "heads", "kv_heads", "dim", "q_len"}:
+            raise ValueError("--page-size goes with --seq, --batch, --heads, --kv-heads, --dim and --q-len only")
+        heads, requests = args.heads or 16, ((args.batch or 1, args.q_len or 1, args.seq),)
+        return {"your shape": [Step(requests, heads, args.kv_heads or heads, args.dim or 128, page_size=args.page_size)]}
     if "shortest" in shape and ("q_len" in shape or args.shortest > args.seq):
         raise ValueError("--shortest must be at most --seq, and does not go with --q-len")
     return {"your shape": [Workload(**{"batch": 1, "heads": 16, "dim": 128, **shape})]}
@@ -143,6 +155,7 @@ def parser() -> argparse.ArgumentParser:
     shape = sub.add_argument_group("a shape of your own")
     for name, meaning in _SIZES.items():
         shape.add_argument(f"--{name.replace('_', '-')}", type=_positive, metavar="N", help=meaning)
+    shape.add_argument("--page-size", type=_positive, metavar="N", help="a causal bfloat16 step over such pages")
     shape.add_argument("--causal", action="store_true", default=None)
     shape.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default bfloat16")
     return root

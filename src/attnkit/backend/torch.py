@@ -8,9 +8,8 @@ import math
 import torch
 
 from ..checks import FLOATS, MAX_DIM
-from ..kernels.eager import pages
+from ..kernels.eager import pages, spans
 from ..kernels.eager.blocks import attend, flash, fusable
-from ..kernels.eager.spans import at_most_causal, spans
 from ..problem import Problem, Result, Tensors
 from .base import Backend, Run, checked
 
@@ -25,7 +24,7 @@ class Torch(Backend):
         return None
 
     def rejects(self, problem: Problem) -> str | None:
-        if problem.invariant and problem.q.device.type != "cpu":
+        if problem.invariant and not spans.on_host(problem):
             return "is batch invariant only on the CPU: elsewhere torch picks its kernels by the batch's shape"
         return super().rejects(problem)
 
@@ -33,7 +32,7 @@ class Torch(Backend):
         q_size, k_size = problem.q.shape[1], problem.k.shape[1]
         low, high = problem.band(q_size, k_size)
         bare = problem.uniform and not (problem.invariant or problem.specs.keys() & {"bias", "mask", "sinks"})
-        if bare and fusable(problem) and at_most_causal(low, high, q_size, k_size):
+        if bare and fusable(problem) and spans.at_most_causal(low, high, q_size, k_size):
             return functools.partial(_whole, problem, high < k_size)
         return checked(problem, functools.partial(_blockwise, problem))
 
@@ -63,7 +62,7 @@ def _blockwise(problem: Problem, tensors: Tensors) -> Result:
         if problem.paged and pages.listed(problem):
             pages.attend_listed(problem, tensors, outputs)
             return result
-        for span in (pages.requests if problem.paged else spans)(problem, tensors):
+        for span in (pages.requests if problem.paged else spans.spans)(problem, tensors):
             for rows, *values in attend(span, problem, tensors.get("sinks")):
                 for output, value in zip(outputs, values, strict=False):
                     output[span.place][:, rows] = value.transpose(1, 2)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .serving import Served
 from .workloads import Inputs
 
 SEQUENCES, HEADS, ROWS = 4, 2, 256
@@ -49,3 +50,15 @@ class Sample:
         if not worst < max(8 * torch.finfo(out.dtype).eps, 1e-4) or not out.isfinite().all():
             raise ArithmeticError(f"wrong result: a row is off by {worst:.2g} of its size, or is not finite")
         return float(difference.norm() / self._exact.norm())
+
+
+class StepSample:
+    """A `Sample` of the first, the last and some other requests of a step."""
+
+    def __init__(self, x: Served) -> None:
+        self._q_lens = x.step.lengths()[0]
+        self._samples = {i: Sample(x.dense(i)) for i in _spread(len(self._q_lens), SEQUENCES)}
+
+    def error(self, out: Tensor) -> float:
+        outs = out.split(self._q_lens)
+        return max(sample.error(outs[i][None]) for i, sample in self._samples.items())

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..api import explain
-from .accuracy import Sample
+from ..cache import PagedKVCache
+from .accuracy import Sample, StepSample
 from .peers import Call, ours, peers
+from .serving import Step
+from .serving_peers import Planned, own_ways, serving_peers
 from .timing import Method, race
 from .workloads import Inputs, Workload
 
@@ -19,7 +24,7 @@ OURS = "attnkit"
 
 @dataclass(frozen=True)
 class Measurement:
-    workload: Workload
+    workload: Workload | Step
     backend: str | None
     microseconds: dict[str, float]
     errors: dict[str, float]
@@ -28,11 +33,22 @@ class Measurement:
 
     @property
     def best_peer(self) -> str | None:
-        return min(self.microseconds.keys() - {OURS}, key=self.microseconds.__getitem__, default=None)
+        return min((name for name in self.microseconds if not name.startswith(OURS)), key=self.microseconds.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:
         return None if self.best_peer is None else self.microseconds[self.best_peer] / self.microseconds[OURS]
+
+
+@contextmanager
+def _excused(name: str, left_out: dict[str, str]) -> Iterator[None]:
+    """A peer may fail, or warn, in any way of its own."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
 
 
 def measure(
@@ -49,15 +65,36 @@ def measure(
     calls: dict[str, Callable[[], object]] = {OURS: own}
     errors, left_out = {OURS: sample.error(out)}, {}
     for name, prepare in (rivals or peers(x, method.eager)).items():
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                call = prepare(x)
-                errors[name] = sample.error(call())
-            calls[name] = call
-        except Exception as error:  # A peer may fail in any way of its own.
-            left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
+        with _excused(name, left_out):
+            call = prepare(x)
+            errors[name], calls[name] = sample.error(call()), call
     chosen = explain(*x[:3], cu_seqlens_q=x.offsets, cu_seqlens_k=x.offsets, causal=x.causal, backend=backend).backend
     # Capturing cuDNN's packed call fails.
     times = race(calls, device, method, uncapturable=["cudnn"] if x.lengths else [])
     return Measurement(workload, chosen, times, errors, left_out)
+
+
+def measure_step(step: Step, device: torch.device, method: Method, backend: str = "auto") -> Measurement:
+    """A call for each layer in turn, so that the caches rotate. Or the step's planning, as the host sees it."""
+    x = step.inputs(device)
+    sample, layers = StepSample(x), range(len(x.layers))
+    ways = {OURS + suffix: way for suffix, way in own_ways(x, backend).items()}
+    errors, left_out = {name: sample.error(way.run(0)) for name, way in ways.items()}, dict[str, str]()
+    for name, prepare in serving_peers(x).items():
+        with _excused(name, left_out):
+            way = prepare(x)
+            errors[name], ways[name] = sample.error(way.run(0)), way
+
+    def each_layer(way: Planned) -> None:
+        for layer in layers:
+            way.run(layer)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if step.planning:
+            times = race({name: way.plan for name, way in ways.items() if way.plan}, device, replace(method, eager=True))
+        else:
+            calls = {name: functools.partial(each_layer, way) for name, way in ways.items()}
+            times = {name: time / len(layers) for name, time in race(calls, device, method).items()}
+    chosen = explain(x.q, PagedKVCache(*x.layers[0]), x.page_table, x.kv_lens, cu_seqlens_q=x.offsets, backend=backend)
+    return Measurement(step, chosen.backend, times, errors, left_out)

@@ -1,4 +1,4 @@
-"""FlashInfer's kernels for a step over a paged cache. Each is planned beforehand and told all that it can use."""
+"""attnkit's and FlashInfer's ways to run a step over a paged cache. Its are planned beforehand, and told all."""
 
 from __future__ import annotations
 
@@ -11,13 +11,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..api import attention, paged_attention, plan
+from ..cache import PagedKVCache
 from .serving import Served
+
+DENSE_FROM = 1024
+"""Prefill of this many tokens is also timed as a dense call, which shows what the pages cost."""
 
 
 class Planned(NamedTuple):
     run: Callable[[int], Tensor]
     """Takes a layer's number."""
     plan: Callable[[], object] | None = None
+
+
+def own_ways(x: Served, backend: str) -> dict[str, Planned]:
+    """The plain call, which plans for itself, and then its variations, by the ends of their names."""
+    caches = [PagedKVCache(k, v, x.scale, x.scale) for k, v in x.layers]
+    options: dict[str, Any] = {"cu_seqlens_q": x.offsets, "causal": True, "backend": backend}
+    shared = plan(x.q, caches[0], x.page_table, x.kv_lens, **options)
+
+    def way(**more: Any) -> Callable[[int], Tensor]:
+        return lambda layer: paged_attention(x.q, caches[layer], x.page_table, x.kv_lens, **options, **more)
+
+    ways = {"": Planned(way(), shared.refresh), " planned": Planned(way(plan=shared))}
+    if x.q.is_cuda and backend != "torch":
+        ways[" invariant"] = Planned(way(batch_invariant=True))
+    (count, new, _), *others = x.step.requests
+    if new >= DENSE_FROM and not others:
+        q, k, v = (torch.cat([x.dense(i)[side] for i in range(count)]) for side in range(3))
+        ways[" dense"] = Planned(lambda _: attention(q, k, v, causal=True, backend=backend).flatten(0, 1))
+    return ways
 
 
 def _workspace(x: Served) -> Tensor:
@@ -37,10 +61,10 @@ def _offsets(x: Served) -> Tensor:
 
 def _planned(x: Served, wrapper: Any, *arguments: Any, **options: Any) -> Planned:
     options |= {"q_data_type": x.q.dtype, "kv_data_type": x.layers[0][0].dtype}
-    plan = functools.partial(wrapper.plan, *arguments, **options)
-    plan()
+    prepare = functools.partial(wrapper.plan, *arguments, **options)
+    prepare()
     scales = {"k_scale": x.scale, "v_scale": x.scale} if x.scale else {}
-    return Planned(lambda layer: wrapper.run(x.q, x.layers[layer], **scales), plan)
+    return Planned(lambda layer: wrapper.run(x.q, x.layers[layer], **scales), prepare)
 
 
 def _shape(x: Served) -> tuple[int, int, int, int]:
@@ -67,8 +91,8 @@ def balanced(x: Served) -> Planned:
     heads, kv_heads, dim, page_size = _shape(x)
     pages = _listed(x, x.page_table, x.kv_lens)[:2]
     arguments = (_offsets(x), *pages, x.kv_lens.cpu(), heads, kv_heads, dim, dim, page_size)
-    run, plan = _planned(x, flashinfer.BatchAttention(), *arguments, causal=x.offsets is not None)
-    return Planned(lambda layer: run(layer)[0], plan)
+    run, prepare = _planned(x, flashinfer.BatchAttention(), *arguments, causal=x.offsets is not None)
+    return Planned(lambda layer: run(layer)[0], prepare)
 
 
 def xqa(x: Served) -> Planned:

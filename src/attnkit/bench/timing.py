@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -43,7 +43,7 @@ def _graphed(call: Callable[[], object], device: torch.device) -> tuple[Callable
 
 
 def race(
-    candidates: dict[str, Callable[[], object]], device: torch.device, method: Method, uncapturable: Container[str] = ()
+    candidates: Mapping[str, Callable[[], object]], device: torch.device, method: Method, uncapturable: Container[str] = ()
 ) -> dict[str, float]:
     """Median microseconds a call, over shuffled bursts. Each candidate has run once already."""
     graphed = device.type == "cuda" and not method.eager

@@ -88,7 +88,7 @@ def _both(*workloads: Workload) -> list[Workload]:
     return [replace(workload, causal=causal) for causal in (False, True) for workload in workloads]
 
 
-SUITES = {
+SHAPES = {
     "long": _both(Workload(2, 8192, 32, 128), Workload(1, 16384, 32, 128, kv_heads=8), Workload(1, 32768, 12, 128)),
     "grid": _grid("bfloat16"),
     "grid-fp16": _grid("float16"),

@@ -67,4 +67,4 @@ def tile_of(
 
 @triton.jit
 def element(x: Vector, index: tl.tensor) -> tl.tensor:
-    return tl.load(x.data + index.to(tl.int64) * x.stride)
+    return tl.load(x.data + tl.cast(index, tl.int64) * x.stride)

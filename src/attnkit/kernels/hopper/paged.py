@@ -13,7 +13,7 @@ from ..paged.config import tiles
 from ..paged.kernel import Engines, Long
 from .config import MAX_DIM, configure, unreachable
 from .kernel import program
-from .latent import KEYS, LATENT, REST, ROWS, latent_attention
+from .latent import KEYS, LATENT, REGISTERS, REST, ROWS, latent_attention
 
 LEAST_BOX = 8
 """Keys of one copy. With fewer, issuing the copies takes longer than the arithmetic."""
@@ -24,7 +24,7 @@ def engines(problem: Problem, target: Hardware) -> Engines:
     if problem.k.dtype in FP8 or any(unreachable(problem.specs[name]) for name in ("q", "k", "v", "out")):
         return Engines()
     if problem.latent and v_dim == LATENT.value and dim <= LATENT.value + REST.value:
-        tile = replace(tiles(problem, target)[0], rows=ROWS.value, keys=KEYS.value, warps=8, resident=1)
+        tile = replace(tiles(problem, target)[0], rows=ROWS.value, keys=KEYS.value, warps=4, resident=1, registers=REGISTERS.value)
         return Engines(tile=tile, kernel=latent_attention, compiler=Compiling(GluonASTSource))
     if max(dim, v_dim) > MAX_DIM or problem.k.shape[1] % LEAST_BOX:
         return Engines()

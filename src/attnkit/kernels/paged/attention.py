@@ -12,9 +12,9 @@ from ..chaining import enter, leave
 from ..scores import Scoring
 from ..softmax import online
 from .config import PROBES
-from .jobs import WIDE, Segment, Step, segment, tally
+from .jobs import WIDE, Segment, Step, cdiv, segment, tally
 from .pages import columns, key_rows, load_part, pages_of
-from .rows import Rows, Tensors, emit, hidden, rows_of, scored, seen_by_all
+from .rows import Rows, Tensors, emit, hidden, real_keys, rows_of, scored, seen_by_all
 
 PROBED = tl.constexpr(PROBES)
 SLICE = tl.constexpr(64)
@@ -79,6 +79,13 @@ def operands(q: View, rows: Rows, shrink: tl.tensor, first: tl.tensor, WIDTH: tl
 
 
 @triton.jit
+def keep_branch(WANTED: tl.constexpr) -> None:
+    """Stops the compiler from masking every tile and selecting afterwards."""
+    if WANTED:
+        tl.inline_asm_elementwise("// rare $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def product(q: tl.tuple, k: tl.tuple, s: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     for i in tl.static_range(len(k)):
         s = tl.dot(q[i], k[i].T, s, input_precision=PRECISION)
@@ -120,9 +127,12 @@ def attend(
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     sums = [tl.zeros([ROWS, piece.shape[0]], tl.float32) for piece in v_columns]
-    for start in range(seg.start, seg.stop, KEYS):
+    for block in range(seg.start // KEYS, cdiv(tl.maximum(seg.stop, 0), KEYS)):
+        start = block * KEYS
         key = start + keys
-        real = key < seg.stop
+        real = real_keys(seg, key)
+        # Loads return in order, so after the copies this one would hold the next copies back until they had landed.
+        following = pages_of(step.table, seg.index, key + KEYS, seg.stop, PAGE)
         at = key_rows(x.k, step.table, page, key, kv_head, PAGE)
         s = tl.zeros([ROWS, KEYS], tl.float32)
         if PARTS == 0:
@@ -140,7 +150,7 @@ def attend(
         else:
             at = key_rows(x.v, step.table, page, key, kv_head, PAGE)
             v = load_part(x.v, at, real, first_column, tile.v_width, tile.v_dim, tile)
-        page = pages_of(step.table, seg.index, key + KEYS, seg.stop, PAGE)
+        page = following
 
         if gain is not None:
             s *= (gain * k_scale)[:, None]
@@ -148,6 +158,7 @@ def attend(
             s *= k_scale
         s = scored(s, how, seg, rows, key)
         if KIND != WIDE or (start < all_from) | (start + KEYS > all_to):
+            keep_branch(KIND == WIDE and sizes.chained)
             s = hidden(s, x, step, seg, rows, key)
         e, top, fade = online(s, top, how.unit)
         total = total * fade + tl.sum(e, 1)

@@ -36,6 +36,7 @@ class Tile:
     warps: int
     resident: int
     """Programs for each processor."""
+    registers: int
     dim: int
     v_dim: int
     parts: tuple[int, ...]
@@ -62,6 +63,8 @@ class Sizes:
     narrow_rows: int
     """The most rows of a narrow job. A group taller than a tile is shared out among programs."""
     wide_rows: int
+    blocks: tuple[int, int]
+    """The keys in a block of the narrow line, and of the wide one. Blocks start on a multiple of this."""
     invariant: bool
     chained: bool
 
@@ -74,7 +77,6 @@ class Queue:
     """Programs that take the same share: one for each KV head, part of a tall group and part of a wide V."""
     programs: int
     """Shares."""
-    block: int
     overhead: int
     """Blocks that take as long as starting and finishing a tile."""
     least: int
@@ -105,7 +107,7 @@ class Layout:
     def tables(self) -> dict[str, int]:
         """The plan's, in order."""
         n = self.requests
-        return {"narrow": n + 2, "wide": n + 2, "records": n * RECORD_WORDS, "members": self.members, "choices": n, "blocks": 1}
+        return {"narrow": n + 2, "wide": n + 2, "records": n * RECORD_WORDS, "joined": n + 1, "members": self.members, "choices": n, "blocks": 1}
 
     @property
     def direct(self) -> bool:
@@ -131,14 +133,17 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     rest = (dim, v_dim, parts, v_width, latent, fp8, paired, converts, precision(problem, target))
 
     key_bytes = (sum(parts or (64,)) + v_width * (not latent)) * problem.k.dtype.itemsize
-    keys = min(max(power_of_two((32 << 10) // key_bytes + 1) // 2, 32), 128)
+    keys = min(max(power_of_two((16 << 10) // key_bytes + 1) // 2, 32), 64)
     tallest = 16 if v_width > WIDEST else 32 if single else 64
     rows = min(padded(problem.group), tallest)
-    narrow = Tile(rows, keys, 3, 4, max(1, min(4, target.shared_bytes // (2 * keys * key_bytes + 8192))), *rest)
+    roomy = rows > 16 or v_width > 128 or single or bool(problem.pairwise)
+    resident = max(1, min(2 if roomy else 4, target.shared_bytes // (2 * keys * key_bytes + 8192)))
+    # A quarter of the registers are left to `finish`, which prepares while attention runs.
+    narrow = Tile(rows, keys, 3, 4, resident, 255 if roomy else min(384 // resident, 255), *rest)
     if max(sum(parts), v_width) <= 128 and not (single or problem.pairwise):
-        wide = Tile(128, 64, 3, 8, 1, *rest)
+        wide = Tile(128, 64, 3, 8, 1, 168, *rest)
     else:
-        wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, *rest)
+        wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, 255, *rest)
     return narrow, wide
 
 
@@ -157,7 +162,7 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
     requests, group, invariant = problem.sequences, problem.group, problem.invariant
     ragged = "cu_seqlens_q" in problem.specs
     narrow_rows = ceil_div(group, narrow.rows) * narrow.rows
-    sizes = Sizes(group, page_size, narrow_rows, wide.rows, invariant, target.chains)
+    sizes = Sizes(group, page_size, narrow_rows, wide.rows, (narrow.keys, wide.keys), invariant, target.chains)
     key_bytes = (dim + v_dim * (not narrow.latent)) * problem.k.dtype.itemsize
     worth = (requests - 1) * problem.key_size * kv_heads * key_bytes >= SHARING_BYTES
     shares = worth and 2 * group <= wide.rows and not invariant
@@ -167,10 +172,8 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         lanes *= kv_heads * ceil_div(v_dim, tile.v_width)
         overhead = 1 + 8 * min(rows, tile.rows) * v_dim // (tile.keys * key_bytes)
         most_blocks = ceil_div(problem.key_size, tile.keys)
-        # Blocks grow if there could be too many to count in 32 bits.
-        block = tile.keys * ceil_div(most_tiles * (most_blocks + overhead), 1 << 29)
         programs = min(max(waves * tile.resident * target.processors // lanes, 1), most_tiles * (most_blocks + overhead))
-        return Queue(lanes, programs, block, overhead, overhead, rows, 2 * programs * (programs > 1))
+        return Queue(lanes, programs, overhead, overhead, rows, 2 * programs * (programs > 1))
 
     rows = min(narrow_rows, (tokens if ragged else 1) * group)
     # Beside a long prefill only some processors are free, and finer shares follow them as the rest come free.
@@ -182,7 +185,7 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         grain = max(few.lanes / 32, 2 * part + part * part)
         parts = min(MOST_PARTS, int(math.sqrt(ceil_div(problem.key_size, narrow.keys) / grain)) + 2)
         slots = min(requests, tokens) * parts
-        few = replace(few, programs=min(few.programs, slots), block=narrow.keys, overhead=0, slots=slots)
+        few = replace(few, programs=min(few.programs, slots), overhead=0, slots=slots)
         many = replace(many, programs=ceil_div(tokens * group, wide.rows), overhead=0, slots=0)
     has_wide = bool(members) or (ragged and tokens * group > narrow_rows)
     return Layout(sizes, few, many if has_wide else replace(many, slots=0), requests, members, has_wide, has_long, grain)

@@ -1,4 +1,7 @@
-"""The last kernel of a paged call. While attention runs it checks the metadata, and then it joins the segments."""
+"""The last kernel of a paged call. Some programs check the metadata, and the others join the segments of a row.
+
+All that needs no result of the attention kernels is done while they run. A program is one warp, so it fits beside them.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,24 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..addressing import Vector, element, items_of, row_of
+from ..addressing import Vector, items_of, row_of
 from ..chaining import follow
 from ..portable.merge import absorb
 from ..softmax import finish, normalized
-from .attention import PROBED
-from .jobs import IDLE, LONG, NARROW, WIDE, Job, Line, Request, Step, job, place_of, prefix_blocks, request, search, slot_of, tally, unplanned
+from .config import PROBES
+from .jobs import LONG, NARROW, WIDE, Job, Line, Request, Step, job, place_of, prefix_blocks, request, search, slot_of, tally, unplanned
 from .pages import entries
 from .rows import Tensors
 
-CHUNK = tl.constexpr(512)
+PROBED = tl.constexpr(PROBES)
+CHECKED = tl.constexpr(256)
+"""Entries of the page table that a program checks at a time."""
 
 
 class Grid(NamedTuple):
     heads: Any
-    each_token: Any
-    """Programs for each token, which share out its heads and columns."""
+    checkers: Any
+    """The first so many programs."""
 
 
 class Cut(NamedTuple):
@@ -34,26 +39,39 @@ class Cut(NamedTuple):
     share: Any
     row: Any
     """The token's first row in the job."""
-    height: Any
-    """Of a tile."""
 
 
 @triton.jit
-def check(step: Step, sizes: tl.constexpr) -> None:
-    """All programs share out the page table. Entries past a length or behind the window may hold anything."""
+def check(step: Step, programs: tl.tensor, sizes: tl.constexpr) -> None:
+    """Entries past a length or behind the window may hold anything."""
     PAGE: tl.constexpr = sizes.page_size
     count = step.meta.sequences
-    for unit in range(tl.program_id(0), count * tl.cdiv(step.key_size // PAGE, CHUNK), tl.num_programs(0)):
-        index, column = unit % count, unit // count * CHUNK + tl.arange(0, CHUNK)
+    for unit in range(tl.program_id(0), count * tl.cdiv(step.key_size // PAGE, CHECKED), programs):
+        index, column = unit % count, unit // count * CHECKED + tl.arange(0, CHECKED)
         now, r = unplanned(step, index, sizes), request(step, index, sizes)
-        used = (now.q_len > 0) & (column * PAGE < now.kv_len) & (tl.minimum((column + 1) * PAGE, now.kv_len) > now.low)
-        page = entries(step.table, index, column, used)
-        tl.device_assert((page >= 0) & (page < step.table.pages), "page_table must name pages of the cache")
-        common = column < r.shared // PAGE
-        fresh = ~common | (entries(step.table, r.head, column, common) == page)
+        used = (now.q_len > 0) & (now.low < now.kv_len) & (column >= now.low // PAGE) & (column < tl.cdiv(now.kv_len, PAGE))
+        page, common = entries(step.table, index, column, used), column < r.shared // PAGE
+        valid = (page >= 0) & (page < step.table.pages)
+        tl.device_assert(tl.min(valid.to(tl.int32), 0) != 0, "page_table must name pages of the cache")
+        fresh = tl.min((~common | (entries(step.table, r.head, column, common) == page)).to(tl.int32), 0) != 0
         for i in tl.static_range(1, 6):
             fresh &= now[i] == r[i]
         tl.device_assert(fresh, "the plan is stale: refresh it after lengths, offsets or pages change")
+
+
+@triton.jit
+def owner(step: Step, number: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, Request, tl.tensor]:
+    """The request of a token, which is numbered as in `Step.joined`, and the token's place in it."""
+    probes, count = tl.arange(0, PROBED), step.meta.sequences
+    index, start = number, number
+    if step.meta.cu_q is not None:
+        if step.direct != 0:
+            before = tl.where(probes < count, unplanned(step, probes, sizes).q_start, step.tokens)
+        else:
+            before = tl.load(step.joined + tl.minimum(probes * step.stride, count))
+        index, start = search(step.joined, step, probes, before, number)
+    r = request(step, index, sizes)
+    return index, r, number - start + tl.where(r.kind == LONG, r.q_len, 0)
 
 
 @triton.jit
@@ -66,88 +84,95 @@ def cut_of(step: Step, index: tl.tensor, r: Request, query: tl.tensor, sizes: tl
         start = tl.load(line.starts + index)
     if KIND == WIDE:
         start += prefix_blocks(step, r, sizes)
-    height = sizes.wide_rows if KIND == WIDE else sizes.narrow_rows
-    return Cut(job(step, r, False, sizes, KIND), line, start, share, query * sizes.group, height)
+    return Cut(job(step, r, False, sizes, KIND), line, start, share, query * sizes.group)
 
 
 @triton.jit
-def segments(cut: Cut, head: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each head: the first program of its tile, how many left it a slot, the tile's first row, and its own."""
+def parts_of(cut: Cut, head: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """How many segments left a head's row a slot, the first slot, the second, and the step to each next."""
     work: Job = cut.job
+    line: Line = cut.line
     row = cut.row + head % sizes.group
-    tile = row // cut.height
-    position = cut.start + place_of(tile, work.tiles) * work.span
+    tile = tl.where(work.tiles > 1, row // sizes.wide_rows, 0)
+    position, first_row = cut.start + place_of(tile, work.tiles) * work.span, tile * sizes.wide_rows
     program = position // cut.share
     count = (position + work.blocks - 1) // cut.share - program + 1
     count = tl.where((work.tiles == 0) | ((count == 1) & (work.home < 0)), 0, count)
-    return program, count, tile * cut.height, row
+    first = slot_of(line, work, first_row, program, True, sizes) + row - first_row
+    second = slot_of(line, work, first_row, program + 1, False, sizes) + row - first_row
+    return count, first, second, line.slot_rows * (1 if sizes.invariant else 2)
 
 
 @triton.jit
-def gather(
-    x: Tensors, cut: Cut, found: tl.tuple, head: tl.tensor, columns: tl.tensor, state: tl.tuple, sizes: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
-) -> tl.tuple:
-    line: Line = cut.line
-    program, count, first_row, row = [each[:, None] for each in found]
-    for first in range(0, tl.max(found[1], 0), BLOCK):
-        part = first + tl.arange(0, BLOCK)[None, :]
-        slot = slot_of(line, cut.job, first_row, program + part, part == 0, sizes) + row - first_row
-        state = absorb(state, x.parts, (0, slot, head[:, None] // sizes.group), part < count, columns, DIM)
-    return state
+def nth_slot(parts: tl.tuple, n: tl.tensor) -> tl.tensor:
+    return tl.where(n == 0, parts[1], parts[2] + (n - 1) * parts[3])
 
 
 @triton.jit
 def finish_kernel(
+    x: Tensors, step: Step, sinks: Vector, grid: Grid, sizes: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    if tl.program_id(0) < grid.checkers:
+        check(step, grid.checkers, sizes)
+    else:
+        programs, tokens = tl.num_programs(0) - grid.checkers, step.tokens
+        if step.meta.cu_q is not None and step.direct == 0:
+            tokens = tl.load(step.joined + step.meta.sequences)
+        each = tl.minimum(tl.maximum(programs // tl.maximum(tokens, 1), 1), grid.heads * SLICES)
+        for unit in range(tl.program_id(0) - grid.checkers, tokens * each, programs):
+            join(x, step, sinks, unit // each, (unit % each, grid.heads * SLICES, each), sizes, BLOCK, WIDTH, DIM)
+    # Programs with nothing to join make room for others at once, but the kernel must outlast the attention.
+    if tl.program_id(0) == 0:
+        follow(sizes.chained)
+
+
+@triton.jit
+def join(
     x: Tensors,
     step: Step,
     sinks: Vector,
-    grid: Grid,
+    number: tl.tensor,
+    pieces: tl.tuple,
     sizes: tl.constexpr,
-    HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
+    """A range of one token's pieces, each of which is some columns of a head. Padding has no segments, so it gets 0."""
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
-    check(step, sizes)
-    token, count = tl.program_id(0) // grid.each_token, step.meta.sequences
-    index = token
-    if step.meta.cu_q is not None:
-        probes = tl.arange(0, PROBED)
-        offsets = element(step.meta.cu_q, tl.minimum(probes * step.stride, count))
-        index = tl.minimum(search(step.meta.cu_q.data, step.meta.cu_q.stride, step, probes, offsets, token)[0], count - 1)
-    r = request(step, index, sizes)
-    query = token - r.q_start
-    padding = (query >= r.q_len) | (query < 0)
-    r = Request(tl.where(padding, IDLE, r.kind), *r[1:6], tl.where(padding, 0, r.shared), *r[7:])
-    if r.kind == WIDE:
+    index, r, query = owner(step, number, sizes)
+    padding, token = query >= r.q_len, tl.minimum(r.q_start + query, step.tokens - 1)
+    if step.meta.cu_q is not None and r.kind == WIDE:
         own = cut_of(step, index, r, query, sizes, WIDE)
     else:
         own = cut_of(step, index, r, query, sizes, NARROW)
-    prefix = Cut(Job(own.job.rows, 0, *own.job[2:]), *own[1:])
+    prefix = own
     if r.shared > 0:
         first = request(step, r.head, sizes)
+        start, share = tl.load(step.wide.starts + r.head), tl.load(step.wide.starts + step.meta.sequences + 1)
         row = (r.member - first.member + query) * sizes.group
-        start, share = tl.load(step.wide.starts + r.head), tl.load(step.wide.starts + count + 1)
-        prefix = Cut(job(step, first, True, sizes, WIDE), step.wide, start, share, row, sizes.wide_rows)
+        prefix = Cut(job(step, first, True, sizes, WIDE), step.wide, start, share, row)
 
-    pieces = tl.where(r.kind == LONG, 0, tl.cdiv(grid.heads, HEADS) * SLICES)
-    for piece in range(tl.program_id(0) % grid.each_token, pieces, grid.each_token):
-        head, columns = piece // SLICES * HEADS + tl.arange(0, HEADS), piece % SLICES * WIDTH + tl.arange(0, WIDTH)
-        exists, head = head < grid.heads, tl.minimum(head, grid.heads - 1)
-        mine, common = segments(own, head, sizes), segments(prefix, head, sizes)
-        if padding | (tl.max(mine[1], 0) > 0):
+    # All heads of a job with one tile fare alike.
+    whole = (own.job.tiles == 1) & (parts_of(own, 0, sizes)[0] == 0) & ~padding
+    for piece in range(pieces[0], tl.where(whole, 0, pieces[1]), pieces[2]):
+        head, columns = piece // SLICES, piece % SLICES * WIDTH + tl.arange(0, WIDTH)
+        mine = parts_of(own, head, sizes)
+        common, count = mine, mine[0]
+        if r.shared > 0:
+            common = parts_of(prefix, head, sizes)
+            count += common[0]
+        if padding | (count > 0):
+            count = tl.where(padding, 0, count)
+            state = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32), tl.zeros([1, WIDTH], tl.float32)
             follow(sizes.chained)
-            top = tl.full([HEADS], float("-inf"), tl.float32)
-            state = top, tl.zeros([HEADS], tl.float32), tl.zeros([HEADS, WIDTH], tl.float32)
-            state = gather(x, own, mine, head, columns, state, sizes, BLOCK, DIM)
-            top, total, sums = gather(x, prefix, common, head, columns, state, sizes, BLOCK, DIM)
-            factor, lse = finish(top, total, sinks, head)
-            wanted = exists & (padding | (mine[1] > 0))
-            address = items_of(x.out, row_of(x.out, 0, token, head)[:, None], columns[None, :])
-            tl.store(address, normalized(sums, factor), wanted[:, None] & (columns < DIM)[None, :])
+            for done in range(0, count, BLOCK):
+                n = done + tl.arange(0, BLOCK)[None, :]
+                slot = tl.where(n < mine[0], nth_slot(mine, n), nth_slot(common, n - mine[0]))
+                state = absorb(state, x.parts, (0, slot, head // sizes.group), n < count, columns, DIM)
+            factor, lse = finish(state[0], state[1], sinks, head)
+            address = items_of(x.out, row_of(x.out, 0, token, head), columns[None, :])
+            tl.store(address, normalized(state[2], factor), (columns < DIM)[None, :])
             if x.lse is not None:
-                tl.store(row_of(x.lse, 0, token, head), lse, wanted)
-    # Programs with nothing to join make room for others at once, but the kernel must outlast the attention.
-    if tl.program_id(0) == 0:
-        follow(sizes.chained)
+                tl.store(row_of(x.lse, 0, token, head) + tl.zeros([1], tl.int32), lse)

@@ -44,7 +44,6 @@ class Line(NamedTuple):
 
     starts: Any
     """The blocks before each request, then their total, then the blocks in a share."""
-    block: Any
     overhead: Any
     least: Any
     programs: Any
@@ -63,6 +62,8 @@ class Step(NamedTuple):
     stride: Any
     """Requests between the first probes of a search."""
     records: Any
+    joined: Any
+    """The tokens before each request, and then all tokens, if those of long prefill are not counted."""
     members: Any
     """The tokens that share prefixes, group by group."""
     room: Any
@@ -93,7 +94,9 @@ class Segment(NamedTuple):
     rows: Any
     """Of the job."""
     start: Any
-    """Its keys are [start, stop)."""
+    """The first key of its first block."""
+    first: Any
+    """Its keys are [first, stop)."""
     stop: Any
     slot: Any
     """The slot of `first_row`, or -1 if the segment is its tile's whole result."""
@@ -133,13 +136,14 @@ def request(step: Step, index: tl.tensor, sizes: tl.constexpr) -> Request:
 def job(step: Step, r: Request, common: tl.tensor, sizes: tl.constexpr, KIND: tl.constexpr) -> Job:
     line = step.wide if KIND == WIDE else step.narrow
     rows = tl.where(common, r.size, tl.where(r.kind == KIND, r.q_len, 0)) * sizes.group
-    keys = tl.maximum(tl.minimum(r.q_len - 1 + r.high, r.kv_len) - tl.maximum(r.low, r.shared), 1)
+    BLOCK: tl.constexpr = sizes.blocks[KIND - NARROW]
+    keys = tl.maximum(tl.minimum(r.q_len - 1 + r.high, r.kv_len) - (tl.maximum(r.low, r.shared) & -BLOCK), 1)
     if KIND == WIDE:
         tiles = cdiv(rows, sizes.wide_rows)
-        keys = tl.where(common, tl.maximum(r.shared, 1), tl.minimum(keys, r.high - r.low + sizes.wide_rows))
-        block = tl.maximum(keys, 1) if sizes.invariant else line.block
+        keys = tl.where(common, tl.maximum(r.shared, 1), tl.minimum(keys, r.high - r.low + sizes.wide_rows + BLOCK))
+        block = cdiv(keys, BLOCK) * BLOCK if sizes.invariant else BLOCK
     else:
-        tiles, block = tl.minimum(rows, 1), line.block
+        tiles, block = tl.minimum(rows, 1), BLOCK
         if sizes.invariant:
             count = cdiv(keys, block)
             block *= tl.maximum(tl.ceil(tl.sqrt(count.to(tl.float32) * step.grain)).to(tl.int32), cdiv(count, PARTS))
@@ -184,7 +188,7 @@ def tally(step: Step, probes: tl.tensor, sizes: tl.constexpr, KIND: tl.constexpr
 
 @triton.jit
 def search(
-    starts: tl.tensor, spacing: tl.tensor, step: Step, probes: tl.tensor, before: tl.tensor, position: tl.tensor
+    starts: tl.tensor, step: Step, probes: tl.tensor, before: tl.tensor, position: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The last request that starts at or before `position`, and its start. `before` holds the first probes."""
     stride = step.stride
@@ -192,7 +196,7 @@ def search(
     while stride > 1:
         stride //= probes.shape[0]
         at = tl.minimum(index + probes * stride, step.meta.sequences)
-        before = tl.load(starts + at * spacing).to(before.dtype)
+        before = tl.load(starts + at)
         index += tl.max(tl.where(before <= position, probes, 0), 0) * stride
     return index, tl.max(tl.where(before <= position, before, 0), 0)
 
@@ -213,7 +217,7 @@ def slot_of(
     line: Line, work: Job, first_row: tl.tensor, program: tl.tensor, opens: tl.tensor, sizes: tl.constexpr
 ) -> tl.tensor:
     """A share can cut only its first tile and its last, so two slots serve it. `opens` says it starts the tile."""
-    own = line.first_slot + (program if sizes.invariant else 2 * program + opens.to(tl.int32)) * line.slot_rows
+    own = line.first_slot + (program if sizes.invariant else 2 * program + tl.where(opens, 1, 0)) * line.slot_rows
     return tl.where(opens & (work.home >= 0), work.home + first_row, own)
 
 
@@ -224,7 +228,7 @@ def segment(
     """The segment at a position in the line, and the position of this program's next."""
     line = step.wide if KIND == WIDE else step.narrow
     before, _, share = tallied
-    index, start = search(line.starts, 1, step, probes, before, position)
+    index, start = search(line.starts, step, probes, before, position)
     r = request(step, index, sizes)
     if KIND == WIDE:
         ahead = prefix_blocks(step, r, sizes)
@@ -241,8 +245,10 @@ def segment(
     taken = tl.minimum(work.span - block, left)
     lo = tl.where(common, 0, tl.maximum(first_row // sizes.group + r.low, r.shared))
     hi = tl.where(common, r.shared, tl.minimum(last_row // sizes.group + r.high, r.kv_len))
-    stop = tl.minimum(lo + tl.minimum(block + taken, work.blocks) * work.block, hi)
+    base = lo & -sizes.blocks[KIND - NARROW]
+    start, stop = base + block * work.block, tl.minimum(base + tl.minimum(block + taken, work.blocks) * work.block, hi)
+    stop = tl.where(lo < hi, stop, start)
     whole = (block == 0) & (taken >= work.blocks) & (work.home < 0)
     slot = tl.where(whole, -1, slot_of(line, work, first_row, program, block == 0, sizes))
-    found = Segment(index, r, common, first_row, work.rows, lo + block * work.block, stop, slot, block < work.blocks)
+    found = Segment(index, r, common, first_row, work.rows, start, tl.maximum(start, lo), stop, slot, block < work.blocks)
     return found, position + taken + tl.where(taken == left, (line.programs - 1) * share, 0)

@@ -24,13 +24,14 @@ from ..sizes import ceil_div, power_of_two
 from . import attention, finish
 from .config import PROBES, RECORD_WORDS, Queue, Tile, layout, shrinking, tiles
 from .jobs import LONG, NARROW, WIDE, Line, Step
-from .pages import table
+from .pages import pages, table
 from .planner import Prefill, planner_kernel
 from .prefixes import prefixes_kernel
 from .rows import Tensors
 
-FEW_ROWS = 512
-"""Up to this many, each has a program of `finish` to itself."""
+FINISH_REGISTERS = 128
+JOINED_AT_ONCE = 1024
+"""Partial sums that a program of `finish` holds."""
 PREFILL_RATE, DECODE_RATE, WIDE_RATE = 4.6e12, 37e9, 2.6e12
 """What one processor of an H100 does in a second: FLOP of long prefill, bytes of narrow jobs, FLOP of wide ones."""
 
@@ -79,7 +80,9 @@ class Binding:
         rows = self._first_wide + plan.wide.slots * plan.wide.slot_rows
         parts, buffers = slots("parts", (1, rows, *problem.v.shape[2:]), problem.q.device)
         x = Tensors(
-            *(view(name, problem.specs[name].as_tokens(), hinted=True) for name in "qkv"),
+            view("q", problem.q, hinted=True),
+            pages("k", problem),
+            pages("v", problem),
             *(vector(problem.specs, name) for name in ("k_scale", "v_scale")),
             view("draft_mask", problem.specs["draft_mask"].arranged(None, 0, None, 1)) if problem.drafts else None,
             view("out", problem.specs["out"], hinted=True),
@@ -109,7 +112,7 @@ class Binding:
         problem, plan = self.problem, self.layout
 
         def line(name: str, queue: Queue, first_slot: int) -> Line:
-            return Line(self._tables[name], queue.block, queue.overhead, queue.least, queue.programs, first_slot, queue.slot_rows)
+            return Line(self._tables[name], queue.overhead, queue.least, queue.programs, first_slot, queue.slot_rows)
 
         stride = 1
         while stride * PROBES < problem.sequences:
@@ -123,6 +126,7 @@ class Binding:
             int(direct),
             stride,
             self._tables["records"],
+            self._tables["joined"],
             self._tables["members"],
             plan.members,
             plan.grain,
@@ -136,13 +140,13 @@ class Binding:
         if self.long and plan.has_long:
             (narrow, wide), width = self.tiles, problem.q.shape[3] + problem.v.shape[3]
             unit = 2 * self.long.rows * width / PREFILL_RATE
-            narrow_cost = plan.narrow.lanes * plan.narrow.block * width * problem.k.dtype.itemsize / DECODE_RATE
-            wide_cost = plan.wide.lanes * plan.wide.block * 2 * wide.rows * width / WIDE_RATE
+            narrow_cost = plan.narrow.lanes * narrow.keys * width * problem.k.dtype.itemsize / DECODE_RATE
+            wide_cost = plan.wide.lanes * wide.keys * 2 * wide.rows * width / WIDE_RATE
             alone = max(narrow.resident * self.target.processors // plan.narrow.lanes, 1)
             costs = (narrow_cost / unit, wide_cost / unit, min(alone, plan.narrow.programs))
             prefill = Prefill(self.long.rows, problem.q.shape[2], self.target.processors, *costs, self._tables["blocks"])
         step, choices, sizes = self._step(direct=False), self._tables["choices"], tl.constexpr(plan.sizes)
-        search = self._launch(prefixes_kernel, problem.sequences, step, choices, sizes, num_warps=4)
+        search = self._launch(prefixes_kernel, problem.sequences, step, choices, sizes, num_warps=8)
         planner = self._launch(planner_kernel, 1, step, choices, prefill, sizes, num_warps=8)
         return ([search, planner], []) if plan.members else ([planner], [search] * (problem.sequences > 1))
 
@@ -153,16 +157,22 @@ class Binding:
         for each in shrinking(tile):
             constants = tl.constexpr(self.layout.sizes), tl.constexpr(each), kind
             options = {"compiler": self.engines.compiler, "num_warps": each.warps, "num_stages": each.stages}
+            if self.target.vendor == "cuda":
+                options["maxnreg"] = each.registers
             launch = self._launch(self.engines.kernel, queue.lanes * queue.programs, *arguments, *constants, **options)
             if launch.fits():
                 return launch
         raise RuntimeError(f"no tile fits {self.target.shared_bytes} bytes of shared memory: use backend='torch'")
 
     def _finish(self, x: Tensors, step: Step) -> Launch:
-        _, tokens, heads, dim = self.problem.specs["out"].shape
-        few = tokens * heads <= FEW_ROWS and not self.problem.invariant
-        rows, block, width = (1, 64, min(power_of_two(dim), 64)) if few else (4, 16, min(power_of_two(dim), 128))
-        each_token = max(min(ceil_div(heads, rows) * ceil_div(dim, width), 8 * self.target.processors // tokens), 1)
-        arguments = (x, step, vector(self.problem.specs, "sinks"), finish.Grid(heads, each_token))
-        constants = map(tl.constexpr, (self.layout.sizes, rows, block, width, dim))
-        return self._launch(finish.finish_kernel, tokens * each_token, *arguments, *constants, debug=True)
+        problem, most = self.problem, 16 * self.target.processors
+        _, tokens, heads, dim = problem.specs["out"].shape
+        # Few rows are each cut into many segments. Narrow pieces then take them all at once.
+        few = tokens * heads * dim <= 16 * most and not problem.invariant
+        width = min(power_of_two(dim), 32 if few else 512)
+        columns = problem.specs["page_table"].shape[1]
+        checkers = min(problem.sequences * ceil_div(columns, finish.CHECKED.value), most // 2)
+        programs = checkers + min(tokens * heads * ceil_div(dim, width), most)
+        arguments = (x, step, vector(problem.specs, "sinks"), finish.Grid(heads, checkers))
+        constants = map(tl.constexpr, (self.layout.sizes, min(JOINED_AT_ONCE // width, 64), width, dim))
+        return self._launch(finish.finish_kernel, programs, *arguments, *constants, num_warps=1, debug=True, maxnreg=FINISH_REGISTERS)

@@ -8,31 +8,42 @@ import triton
 import triton.language as tl
 
 from ...problem import Problem
-from ..addressing import View, items_of, row_of
+from ..addressing import View, items_of, view
 from ..launch import Number, Pointer
 
 
 class Table(NamedTuple):
     data: Any
     row: Any
-    column: Any
+    item: Any
+    """As in `View`."""
     pages: Any
     """In the cache."""
 
 
+def pages(name: str, problem: Problem) -> View:
+    """K or V, for `key_rows`."""
+    spec = problem.specs[name]
+    x, stride = view(name, spec, hinted=True), spec.strides[0] * spec.dtype.itemsize
+    assert x is not None
+    return x._replace(batch=Number(stride, 16 if spec.vectorized else 1, "u32" if stride < 1 << 32 else "i64"))
+
+
 def table(problem: Problem) -> Table:
     spec = problem.specs["page_table"]
-    return Table(Pointer("page_table", spec.dtype), Number(spec.strides[0]), Number(spec.strides[1]), problem.k.shape[0])
+    return Table(Pointer("page_table", spec.dtype), Number(spec.strides[0]), () if spec.strides[1] == 1 or spec.shape[1] == 1 else (Number(spec.strides[1]),), problem.k.shape[0])
 
 
 @triton.jit
 def entries(table: Table, request: tl.tensor, column: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return tl.load(table.data + (request.to(tl.int64) * table.row + column.to(tl.int64) * table.column), real, 0)
+    return tl.load(items_of(table, table.data + request.to(tl.int64) * table.row, column), real, 0)
 
 
 @triton.jit
 def pages_of(table: Table, request: tl.tensor, key: tl.tensor, stop: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    return entries(table, request, key.to(tl.uint32) // PAGE, key < stop)
+    """Keys from `stop` on get the last one's page, which is cheaper than a mask."""
+    column = tl.minimum(key.to(tl.uint32) // PAGE, tl.maximum(stop - 1, 0).to(tl.uint32) // PAGE)
+    return tl.load(items_of(table, table.data + request.to(tl.int64) * table.row, column.to(tl.int32)))
 
 
 @triton.jit
@@ -43,8 +54,10 @@ def bounded(table: Table, page: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_rows(x: View, table: Table, page: tl.tensor, key: tl.tensor, head: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """Each key's address."""
-    return row_of(x, bounded(table, page), key.to(tl.uint32) % PAGE, head)
+    """Each key's address. Here `x.batch` counts bytes, so that a page costs one multiply-add."""
+    within = x.data + head.to(tl.int64) * x.head + (key.to(tl.uint32) % PAGE).to(tl.int64) * x.token
+    address = within.to(tl.pointer_type(tl.uint8)) + bounded(table, page).to(tl.uint64) * x.batch.to(tl.uint64)
+    return address.to(within.dtype)
 
 
 @triton.jit
@@ -81,7 +94,7 @@ def load_part(
     if tile.paired:
         pair = first // 2 + tl.arange(0, WIDTH // 2)
         address = rows.to(tl.pointer_type(tl.uint16))[:, None] + pair[None, :]
-        words = tl.load(tl.multiple_of(address, [2, 16]), real[:, None] & (pair < DIM // 2)[None, :], 0)
+        words = tl.load(address, real[:, None] & (pair < DIM // 2)[None, :], 0)
         return widened(words, False, tile), widened(words, True, tile)
     else:
         column = first + tl.arange(0, WIDTH)

@@ -71,12 +71,17 @@ def grouped(step: Step, r: Request, choices: tl.tensor, first: tl.tensor, used: 
 
 
 @triton.jit
-def lay(step: Step, r: Request, index: tl.tensor, total: tl.tensor, sizes: tl.constexpr, KIND: tl.constexpr) -> Any:
-    """Add these requests to a line of `total` blocks, and return its new length."""
-    lengths = length(step, r, sizes, KIND)
-    starts = (step.wide if KIND == WIDE else step.narrow).starts
-    tl.store(starts + index, total + tl.cumsum(lengths, 0) - lengths, index < step.meta.sequences)
+def lay(starts: tl.tensor, index: tl.tensor, count: tl.tensor, total: tl.tensor, lengths: tl.tensor) -> tl.tensor:
+    """Add these requests to a line that is `total` long, and return its new length."""
+    tl.store(starts + index, total + tl.cumsum(lengths, 0) - lengths, index < count)
     return total + tl.sum(lengths, 0)
+
+
+@triton.jit
+def in_step(share: tl.tensor, job: tl.tensor) -> tl.tensor:
+    """When all jobs are equally long, a slightly larger share may end where they do, and so cut fewer."""
+    even = tl.where(share >= job, cdiv(share, job) * job, cdiv(job, tl.maximum(job // share, 1)))
+    return tl.where((even - share <= share // 8) & ((even >= job) | (job % even == 0)), even, share)
 
 
 @triton.jit
@@ -88,7 +93,7 @@ def planner_kernel(step: Step, choices: tl.tensor, prefill: Prefill, sizes: tl.c
         for first in range(0, count, RUN):
             offered += tl.sum(prefill_work(step, unplanned(step, first + lanes, sizes), prefill)[1], 0)
 
-    narrow, wide, members, taken = 0, 0, 0, 0.0
+    narrow, wide, members, joined, skipped, longest, taken = 0, 0, 0, 0, 0, 0, 0.0
     for first in range(0, count, RUN):
         index = first + lanes
         r = unplanned(step, index, sizes)
@@ -99,11 +104,17 @@ def planner_kernel(step: Step, choices: tl.tensor, prefill: Prefill, sizes: tl.c
             long = (work > 0) & (True if sizes.invariant else balanced | (keys <= SHORT_KEYS))
             r = Request(tl.where(long, LONG, r.kind), *r[1:])
             taken += tl.sum(tl.where(long, work, 0.0), 0)
+            skipped += tl.sum(tl.where(long, r.q_len, 0), 0)
         if step.room > 0:
             r, members = grouped(step, r, choices, first, members, sizes.page_size)
         for i in tl.static_range(WORDS):
             tl.store(step.records + index.to(tl.int64) * WORDS + i, r[i], index < count)
-        narrow, wide = lay(step, r, index, narrow, sizes, NARROW), lay(step, r, index, wide, sizes, WIDE)
+        lengths = length(step, r, sizes, NARROW)
+        narrow, longest = lay(step.narrow.starts, index, count, narrow, lengths), tl.maximum(longest, tl.max(lengths, 0))
+        if step.meta.cu_q is not None or step.room > 0:
+            wide = lay(step.wide.starts, index, count, wide, length(step, r, sizes, WIDE))
+        if step.meta.cu_q is not None:
+            joined = lay(step.joined, index, count, joined, tl.where(r.kind == LONG, 0, r.q_len))
 
     programs = step.narrow.programs
     if prefill is not None:
@@ -112,6 +123,10 @@ def planner_kernel(step: Step, choices: tl.tensor, prefill: Prefill, sizes: tl.c
         tl.store(prefill.blocks, tl.ceil(prefill.processors * (taken / tl.maximum(taken + rest, 1.0))).to(tl.int32))
         programs = tl.where(taken > 0, programs, prefill.programs)
     tl.store(step.narrow.starts + count, narrow)
-    tl.store(step.narrow.starts + count + 1, share_of(narrow, programs, step.narrow, sizes))
+    share = share_of(narrow, programs, step.narrow, sizes)
+    if not sizes.invariant and (narrow % count == 0) & (narrow // count == longest) & (longest > 0):
+        share = in_step(share, longest)
+    tl.store(step.narrow.starts + count + 1, share)
+    tl.store(step.joined + count, step.tokens - skipped)
     tl.store(step.wide.starts + count, wide)
     tl.store(step.wide.starts + count + 1, share_of(wide, step.wide.programs, step.wide, sizes))

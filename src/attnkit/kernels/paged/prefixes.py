@@ -37,7 +37,11 @@ def prefixes_kernel(step: Step, choices: tl.tensor, sizes: tl.constexpr) -> None
     follow(sizes.chained)
     me = tl.program_id(0)
     other = me // RUN * RUN + tl.arange(0, RUN)
-    most = tl.minimum(shareable(step, unplanned(step, other, sizes), sizes), shareable(step, unplanned(step, me, sizes), sizes))
+    limit = shareable(step, unplanned(step, me, sizes), sizes)
+    most = tl.minimum(shareable(step, unplanned(step, other, sizes), sizes), limit)
+    # Reading its own row now also brings it into L2, for the neighbours' searches.
+    columns = tl.arange(0, CHUNK)
+    own = entries(step.table, me, columns, columns < limit)
     alike = same_page(step, me, other, other * 0 + LEAST - 1, (most >= LEAST) & (other != me))
     # Rows that agree on a page mostly agree on all before it, so search for the last. The choice is checked below.
     agreed, most = tl.where(alike, LEAST, 0), tl.where(alike, most, 0)
@@ -61,9 +65,10 @@ def prefixes_kernel(step: Step, choices: tl.tensor, sizes: tl.constexpr) -> None
     choice = 0
     if best > 0:
         leader = tl.min(tl.where(agreed >= best, other, me), 0)
-        leader, differ = tl.minimum(leader, me), tl.zeros([CHUNK], tl.int1)
-        for first in range(0, best, CHUNK):
-            column = first + tl.arange(0, CHUNK)
+        leader = tl.minimum(leader, me)
+        differ = (columns < best) & (entries(step.table, leader, columns, columns < best) != own)
+        for first in range(CHUNK, best, CHUNK):
+            column = first + columns
             differ |= (column < best) & ~same_page(step, me, leader, column, column < best)
         choice = tl.where(tl.max(differ.to(tl.int32), 0) == 0, best * RUN + leader % RUN, 0)
     tl.store(choices + me, choice)

@@ -55,7 +55,13 @@ def seen_by_all(step: Step, seg: Segment, sizes: tl.constexpr, KIND: tl.constexp
     r = seg.request
     first, last = seg.first_row // sizes.group, tl.minimum((seg.first_row + ROWS - 1) // sizes.group, r.q_len - 1)
     stop = tl.minimum(first + r.high, tl.where(r.q_len <= step.drafts, r.kv_len - r.q_len, r.kv_len))
-    return tl.where(seg.common, 0, last + r.low), tl.where(seg.common, seg.stop, tl.minimum(stop, seg.stop))
+    return tl.where(seg.common, 0, tl.maximum(last + r.low, seg.first)), tl.where(seg.common, seg.stop, tl.minimum(stop, seg.stop))
+
+
+@triton.jit
+def real_keys(seg: Segment, key: tl.tensor) -> tl.tensor:
+    """For a segment that has any, in one comparison."""
+    return (key - seg.first).to(tl.uint32) < (seg.stop - seg.first).to(tl.uint32)
 
 
 @triton.jit
@@ -70,7 +76,7 @@ def hidden(s: tl.tensor, x: Tensors, step: Step, seg: Segment, rows: Rows, key: 
     """-inf for what position and the draft mask hide. All rows see all of a shared prefix."""
     r, key = seg.request, key[None, :]
     query = rows.token - r.q_start
-    lo = tl.where(seg.common, 0, query + r.low)
+    lo = tl.where(seg.common, 0, tl.maximum(query + r.low, seg.first))
     hi = tl.where(seg.common, seg.stop, tl.minimum(query + r.high, seg.stop))
     seen = (key >= lo[:, None]) & (key < hi[:, None])
     if x.tree is not None:

@@ -52,13 +52,17 @@ class Survey(NamedTuple):
 
 
 def metadata(problem: Problem) -> Metadata:
+    def distance(keys: int) -> Number | int:
+        """The default offset is within 2**30, so its sums fit 32 bits."""
+        return min(keys, (1 << 30) - 1) if problem.q_offset is None and "q_offset" not in problem.specs else Number(keys)
+
     return Metadata(
         problem.sequences,
         problem.key_capacity,
         *(vector(problem.specs, name) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "q_offset")),
         q_offset=None if problem.q_offset is None else Number(problem.q_offset),
-        left=Number(problem.left),
-        right=Number(problem.right),
+        left=distance(problem.left),
+        right=distance(problem.right),
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         paged=1 if problem.paged else None,
     )
@@ -148,7 +152,7 @@ def measure(meta: Metadata, index: tl.tensor, q_size: tl.tensor, k_size: tl.tens
     elif meta.q_offset is not None:
         offset = meta.q_offset
     else:
-        offset = (kv_len - q_len).to(tl.int64)
+        offset = kv_len - q_len
     low = tl.minimum(tl.maximum(offset - meta.left, -q_len), kv_len).to(tl.int32)
     high = tl.minimum(tl.maximum(offset + meta.right + 1, -q_len), kv_len).to(tl.int32)
     return Sequence(q_start, rows, q_len, k_start, zero, kv_len, low, high, zero)
