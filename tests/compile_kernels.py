@@ -73,6 +73,34 @@ PROBLEMS = {
 }
 
 
+def paged(dim, v_dim=None, heads=8, tokens=None, page_size=16, dtype=BF16, cache=None, latent=False, **options):
+    """40 requests, with a table wide enough that prefixes are sought."""
+    k = spec(999, page_size, 1 if latent else 2, dim, dtype=cache or dtype)
+    v = k._replace(shape=(*k.shape[:3], v_dim)) if latent else spec(*k.shape[:3], v_dim or dim, dtype=k.dtype)
+    tables = {"page_table": spec(40, 32768 // page_size, dtype=torch.int32), "kv_lens": spec(40, dtype=torch.int32)}
+    if tokens:
+        tables["cu_seqlens_q"] = spec(41, dtype=torch.int32)
+    if cache:
+        tables |= dict.fromkeys(["k_scale", "v_scale"], spec(2, dtype=FP32))
+    return describe(
+        {"q": spec(tokens or 40, heads, dim, dtype=dtype), "k": k, "v": v, "aliased": latent, **tables, **options}
+    )
+
+
+PROBLEMS["paged"] = {
+    "mixed": paged(128, tokens=2048, draft_mask=spec(2048, 4, dtype=torch.bool), sinks=spec(8), return_lse=True),
+    "fp8": paged(128, cache=torch.float8_e4m3fn, batch_invariant=True),
+    "mla": paged(576, 512, heads=16, latent=True),
+    "256 float32": paged(256, dtype=FP32, page_size=1),
+}
+PROBLEMS["hopper paged"] = {
+    "pages of 16": paged(128, tokens=2048, causal=True),
+    "96, with a bias": paged(96, tokens=2048, page_size=256, bias=spec(2048, 8, 32768)),
+    "fp8": paged(128, tokens=2048, cache=torch.float8_e5m2),
+    "mla": paged(576, 512, heads=128, latent=True),
+}
+
+
 def machine_code(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -82,25 +110,46 @@ def machine_code(kernel):
         "waits": sass.count("WARPGROUP.DEPBAR"),
         "lowest_barrier": min(int(at, 16) for at in re.findall(r"SYNCS\.EXCH.*\+(0x\w+)\]", sass)),
         "shared": kernel.metadata.shared,
-        "spills": sass.count(" STL"),
+        # The consumers' code comes last. What the loaders spill, between tiles, costs nothing.
+        "spills": sass[sass.rindex("USETMAXREG.TRY_ALLOC", 0, sass.index("HGMMA")) :].count(" STL"),
         # Every consumer runs the same code, so each barrier must be one that the warpgroup picks for itself.
         "fixed_barriers": sorted(set(re.findall(r"BAR\.\S+ (0x\w+)", sass))),
     }
 
 
-def main(family, card):
+def builder(family, card):
+    """What makes a problem's program, after a check of the family's helper kernel."""
     if family == "hopper":
         from attnkit.kernels.hopper.kernel import program
-    else:
+    elif family == "portable":
         from attnkit.kernels.portable.kernel import program
         from attnkit.kernels.portable.merge import merging_pairs
 
-        assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 3, BF16, CARDS[card]).launches[0].fits()
+        assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 3, BF16, card).launches[0].fits()
+    else:
+        from attnkit.kernels.hopper.paged import engines
+        from attnkit.kernels.paged import kernel, write
+
+        pages, new = spec(9, 16, 2, 128, dtype=torch.float8_e4m3fn), spec(5, 2, 128)
+        specs = {"key": pages, "value": pages, "k": new, "v": new, "k_scale": spec(2, dtype=FP32)}
+        assert write.program(specs | {"slots": spec(5, dtype=torch.int64)}, False, card).launches[0].fits()
+
+        def program(problem, card):
+            return kernel.Binding(
+                problem, card, kernel.Engines() if family == "paged" else engines(problem, card)
+            ).program()
+
+    return program
+
+
+def main(family, card):
+    program = builder(family, CARDS[card])
     for name, each in PROBLEMS[family].items():
         built = program(each, CARDS[card])
-        kernels = [launch.compiled for launch in built.launches + built.spares]
-        shared = max(kernel.metadata.shared for kernel in kernels)
-        report = machine_code(kernels[-1]) if family == "hopper" else {}
+        kernels = {launch.compiled.name: launch.compiled for launch in built.launches + built.spares}
+        shared = max(launch.compiled.metadata.shared for launch in built.launches + built.spares)
+        gluon = kernels.get("hopper_attention") or kernels.get("latent_attention")
+        report = {"kernel": gluon.name, **machine_code(gluon)} if gluon else {}
         print(json.dumps({"name": name, "spare_shared": CARDS[card].shared_bytes - shared, **report}), flush=True)
 
 

@@ -5,6 +5,7 @@ import math
 
 import torch
 from harness import Runner, assert_right
+from paging import FP8, step
 
 import attnkit
 
@@ -41,8 +42,22 @@ def second_attempts(run):
     run.check(q, k, v, causal=True)
 
 
+def pages(run):
+    for shape in ({"page_size": 16}, {"page_size": 3, "cache_dtype": FP8[0], "k_scale": 0.5}):
+        s = step(run, [300, 0, 411, 77, 64], [1, 0, 200, 3, 20], tail=2, spare_columns=0, **shape)
+        s.cache.write(s.q[:2, :1], s.q[:2, :1], run.ints([-1, 0]))
+        s.check(window=(150, 0), draft_mask=run.randn(len(s.q), 3) > 0)
+
+
+def shared_latents(run):
+    s = step(run, [700, 530, 0, 600], heads=32, dim=576, v_dim=512, layout="latent", spare_columns=2000)
+    s.share([0, 1, 3], 512).check()
+
+
+CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents)
+
 if __name__ == "__main__":
-    for backend, case in itertools.product(("hopper", "triton"), (lengths, packed, padding, pairwise, second_attempts)):
+    for backend, case in itertools.product(("hopper", "triton"), CASES):
         torch.manual_seed(0)
         case(Runner(backend, "cuda", backend))
         print(backend, case.__name__, "is right", flush=True)

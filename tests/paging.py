@@ -84,9 +84,13 @@ class Step:
             tree = torch.ones(len(self.q), 1, max(lens) if given is None else given.shape[-1], dtype=torch.bool)
             for start, stop, length in zip(cu_q.tolist(), cu_q[1:].tolist(), lens, strict=False):
                 if (new := stop - start) <= draft_mask.shape[1]:
-                    tree[start:stop, 0, max(length - new, 0) : length] = draft_mask[start:stop, max(new - length, 0) : new]
+                    tree[start:stop, 0, max(length - new, 0) : length] = draft_mask[
+                        start:stop, max(new - length, 0) : new
+                    ]
             options["mask"] = tree.to(self.run.device) & (True if given is None else given)
-        assert_right(out, lse, self.q, *self.packed(), cu_seqlens_q=cu_q, cu_seqlens_k=self.run.offsets(lens), **options)
+        assert_right(
+            out, lse, self.q, *self.packed(), cu_seqlens_q=cu_q, cu_seqlens_k=self.run.offsets(lens), **options
+        )
 
     def check(self, **options):
         inputs = [self.q, bits(self.cache.key), bits(self.cache.value), self.table, self.lens]

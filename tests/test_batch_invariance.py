@@ -29,7 +29,9 @@ def picked(s, order, ragged):
 def test_paged_decoding(run, shape):
     on_gpu = run.device == "cuda"
     count, length = (64, 4097) if on_gpu else (4, 450)
-    s = step(run, [length, *torch.randint(1, length, (count - 2,)).tolist(), 2 * length], [1] * (count - 1) + [9], **shape)
+    s = step(
+        run, [length, *torch.randint(1, length, (count - 2,)).tolist(), 2 * length], [1] * (count - 1) + [9], **shape
+    )
     want = picked(s, [0], False)[0].check(**OPTIONS)
     orders = [[1, 0], [*range(1, 8), 0], [*range(1, 30), 0, *range(30, 63)]] if on_gpu else [[1, 2, 0]]
     for order, ragged in [*((order, False) for order in orders), ([count - 1, 0, 1], True)]:

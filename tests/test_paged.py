@@ -140,7 +140,7 @@ def test_unused_memory_changes_no_bit(run, q_len, cache_dtype):
         assert_rows(s(), [9] * q_len, [17] * q_len)
 
 
-@pytest.mark.parametrize(("page_size", "bias"), [(8, True), (16, False), (5, False)])
+@pytest.mark.parametrize(("page_size", "bias"), [(8, True), (16, True), (32, False), (5, False)])
 def test_pages_behind_the_window_may_be_given_back(run, page_size, bias):
     s = step(run, [500, 333, 480], [1, LONG, 6], page_size=page_size)
     for request, first in enumerate([500 - 1 - 51, 333 - LONG - 51, 480 - 6 - 51]):
@@ -206,7 +206,13 @@ def test_a_tree_equals_its_branches(run):
     assert_rows(s(draft_mask=tree), [2, 2.5, 11 / 4, 17 / 5], [3, 4, 4, 5])
 
 
-@settings(max_examples=40 if torch.cuda.is_available() else 8, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=40 if torch.cuda.is_available() else 8,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     requests=st.lists(st.tuples(st.sampled_from([0, 1, 1, 3, 9, LONG]), st.integers(0, 600)), min_size=1, max_size=6),
     window=st.sampled_from([None, (None, 0), (100, 0), (3, 200)]),

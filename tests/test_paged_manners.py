@@ -22,9 +22,17 @@ CPU = Runner("auto", "cpu", "auto")
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"kv_lens": CPU.ints([33, 5])}, ValueError, "kv_lens must lie from 0 to the keys that a row of page_table.*32"),
+        (
+            {"kv_lens": CPU.ints([33, 5])},
+            ValueError,
+            "kv_lens must lie from 0 to the keys that a row of page_table.*32",
+        ),
         ({"kv_lens": CPU.ints([-1, 5])}, ValueError, "kv_lens must lie from 0"),
-        ({"page_table": CPU.ints([[1, 2], [5, 0]])}, ValueError, "must name pages from 0 to 4; got .5, 0. around index 1, 0"),
+        (
+            {"page_table": CPU.ints([[1, 2], [5, 0]])},
+            ValueError,
+            "must name pages from 0 to 4; got .5, 0. around index 1, 0",
+        ),
         ({"page_table": CPU.ints([[1, -1], [2, 0]])}, ValueError, "page_table must name pages"),
         ({"cu_seqlens_q": CPU.ints([0, 2, 1])}, ValueError, "cu_seqlens_q must start at 0, never fall"),
         ({"bias": torch.zeros(2, 4, 19)}, ValueError, "more keys than the last axis of the bias or mask, 19"),

@@ -1,7 +1,6 @@
 """Plans, shared prefixes and balance."""
 
 import pytest
-import torch
 from harness import Runner
 from paging import FP8, LONG, step
 

@@ -107,7 +107,9 @@ class PageAllocator:
         if width < longest:
             raise ValueError(f"max_pages must hold the longest sequence, which has {longest} pages; got {width}")
         pages = [seq.pages + [-1] * (width - len(seq.pages)) for seq in rows]
-        table, lens = (torch.tensor(x, dtype=torch.int32, device=self._device) for x in (pages, [seq.length for seq in rows]))
+        table, lens = (
+            torch.tensor(x, dtype=torch.int32, device=self._device) for x in (pages, [seq.length for seq in rows])
+        )
         return table.view(len(rows), width), lens
 
     def _get(self, sequence: int) -> _Sequence:

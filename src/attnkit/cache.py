@@ -59,7 +59,13 @@ class PagedKVCache:
     ) -> PagedKVCache:
         """A new cache, filled with zeros."""
         v_dim = dim if v_dim is None else v_dim
-        for name, size in {"pages": pages, "page_size": page_size, "kv_heads": kv_heads, "dim": dim, "v_dim": v_dim}.items():
+        for name, size in {
+            "pages": pages,
+            "page_size": page_size,
+            "kv_heads": kv_heads,
+            "dim": dim,
+            "v_dim": v_dim,
+        }.items():
             if not isinstance(size, Integral) or size < 1:
                 raise ValueError(f"{name} must be a positive int; got {size!r}")
         _check_dtype(dtype)

@@ -110,7 +110,9 @@ def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequenc
         if shape.keys() - {"seq", "batch", "heads", "kv_heads", "dim", "q_len"}:
             raise ValueError("--page-size goes with --seq, --batch, --heads, --kv-heads, --dim and --q-len only")
         heads, requests = args.heads or 16, ((args.batch or 1, args.q_len or 1, args.seq),)
-        return {"your shape": [Step(requests, heads, args.kv_heads or heads, args.dim or 128, page_size=args.page_size)]}
+        return {
+            "your shape": [Step(requests, heads, args.kv_heads or heads, args.dim or 128, page_size=args.page_size)]
+        }
     if "shortest" in shape and ("q_len" in shape or args.shortest > args.seq):
         raise ValueError("--shortest must be at most --seq, and does not go with --q-len")
     return {"your shape": [Workload(**{"batch": 1, "heads": 16, "dim": 128, **shape})]}

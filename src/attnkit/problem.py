@@ -64,7 +64,11 @@ class Spec(NamedTuple):
 
 def starts(part: Spec, whole: Spec) -> bool:
     """Whether `part` is `whole[..., :n]`, given that their addresses are the same."""
-    return part.shape[3] <= whole.shape[3] and part.as_tokens().strides[:3] == whole.as_tokens().strides[:3] and part.strides[3] == whole.strides[3]
+    return (
+        part.shape[3] <= whole.shape[3]
+        and part.as_tokens().strides[:3] == whole.as_tokens().strides[:3]
+        and part.strides[3] == whole.strides[3]
+    )
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,20 @@ def write(*arguments: Tensor | None) -> None:
 
 
 def _write(
-    key: Tensor, value: Tensor, k_scale: Tensor | None, v_scale: Tensor | None, k: Tensor, v: Tensor | None, slots: Tensor
+    key: Tensor,
+    value: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k: Tensor,
+    v: Tensor | None,
+    slots: Tensor,
 ) -> None:
-    tensors = {name: x for name, x in zip(_NAMES, (key, value, k_scale, v_scale, k, v, slots), strict=True) if x is not None}
-    signature = tuple((name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15) for name, x in tensors.items())
+    tensors = {
+        name: x for name, x in zip(_NAMES, (key, value, k_scale, v_scale, k, v, slots), strict=True) if x is not None
+    }
+    signature = tuple(
+        (name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15) for name, x in tensors.items()
+    )
     _plan(signature, key.data_ptr() == value.data_ptr())(tensors)
     torch.autograd.graph.increment_version((key, value))
 
@@ -63,7 +73,9 @@ def _check(specs: dict[str, Spec], latent: bool) -> None:
     for name, store in (("k", "key"), ("v", "value")):
         wanted = (*slots.shape, *specs[store].shape[2:])
         if overlaps_itself(specs[store]):
-            raise ValueError(f"the cache's {store} overlaps itself, so it cannot be written; got {specs[store].strides}")
+            raise ValueError(
+                f"the cache's {store} overlaps itself, so it cannot be written; got {specs[store].strides}"
+            )
         if name in specs and specs[name].shape != wanted:
             raise ValueError(f"{name} must be [tokens, kv_heads, dim] = {list(wanted)}; got {list(specs[name].shape)}")
         if name in specs and specs[name].dtype not in dtypes:

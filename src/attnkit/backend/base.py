@@ -65,7 +65,7 @@ def too_long(problem: Problem) -> str | None:
     size, q_size, heads, _ = problem.q.shape
     most_tiles = 3 * heads * (size * (q_size // 16) + problem.sequences)
     if problem.paged:
-        most_tiles += (q_size * problem.group // 16 + 2 * problem.sequences) * (problem.key_size // 32 + 32) // 2
+        most_tiles += (q_size * problem.group // 32 + 2 * problem.sequences) * (problem.key_size // 32 + 32) // 2
     if max(q_size * problem.group, problem.key_size, most_tiles) >= 1 << 30:
         return "counts tokens and tiles up to 2**30, and this call has more: split the batch"
     return None

@@ -33,7 +33,11 @@ class Measurement:
 
     @property
     def best_peer(self) -> str | None:
-        return min((name for name in self.microseconds if not name.startswith(OURS)), key=self.microseconds.__getitem__, default=None)
+        return min(
+            (name for name in self.microseconds if not name.startswith(OURS)),
+            key=self.microseconds.__getitem__,
+            default=None,
+        )
 
     @property
     def speedup(self) -> float | None:
@@ -63,7 +67,7 @@ def measure(
     own = ours(x, backend)
     out, sample = own(), Sample(x)
     calls: dict[str, Callable[[], object]] = {OURS: own}
-    errors, left_out = {OURS: sample.error(out)}, {}
+    errors, left_out = {OURS: sample.error(out)}, dict[str, str]()
     for name, prepare in (rivals or peers(x, method.eager)).items():
         with _excused(name, left_out):
             call = prepare(x)
@@ -92,7 +96,9 @@ def measure_step(step: Step, device: torch.device, method: Method, backend: str 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if step.planning:
-            times = race({name: way.plan for name, way in ways.items() if way.plan}, device, replace(method, eager=True))
+            times = race(
+                {name: way.plan for name, way in ways.items() if way.plan}, device, replace(method, eager=True)
+            )
         else:
             calls = {name: functools.partial(each_layer, way) for name, way in ways.items()}
             times = {name: time / len(layers) for name, time in race(calls, device, method).items()}

@@ -127,5 +127,7 @@ STEPS = {
         Step(((1, 128, 30000),)),
         Step(((1, 3000, 5000),), fp8=True),
     ],
-    "planning": [replace(step, planning=True) for step in (_decode(1, 1024), _FULL, _SHARED, _MIXED, _decode(1024, 300))],
+    "planning": [
+        replace(step, planning=True) for step in (_decode(1, 1024), _FULL, _SHARED, _MIXED, _decode(1024, 300))
+    ],
 }

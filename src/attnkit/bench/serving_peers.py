@@ -39,7 +39,7 @@ def own_ways(x: Served, backend: str) -> dict[str, Planned]:
         ways[" invariant"] = Planned(way(batch_invariant=True))
     (count, new, _), *others = x.step.requests
     if new >= DENSE_FROM and not others:
-        q, k, v = (torch.cat([x.dense(i)[side] for i in range(count)]) for side in range(3))
+        q, k, v = map(torch.cat, zip(*(x.dense(i)[:3] for i in range(count)), strict=True))
         ways[" dense"] = Planned(lambda _: attention(q, k, v, causal=True, backend=backend).flatten(0, 1))
     return ways
 

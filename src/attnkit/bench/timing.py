@@ -43,7 +43,10 @@ def _graphed(call: Callable[[], object], device: torch.device) -> tuple[Callable
 
 
 def race(
-    candidates: Mapping[str, Callable[[], object]], device: torch.device, method: Method, uncapturable: Container[str] = ()
+    candidates: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    method: Method,
+    uncapturable: Container[str] = (),
 ) -> dict[str, float]:
     """Median microseconds a call, over shuffled bursts. Each candidate has run once already."""
     graphed = device.type == "cuda" and not method.eager

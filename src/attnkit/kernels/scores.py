@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..hardware import Hardware
 from ..problem import Problem
-from .addressing import View, items_of, row_of, vector, view
+from .addressing import View, element, items_of, row_of, vector, view
 
 
 class Scoring(NamedTuple):
@@ -25,6 +25,9 @@ class Scoring(NamedTuple):
     bias: Any
     mask: Any
     sinks: Any
+    k_scale: Any
+    """With `v_scale`, an FP8 cache's, for each KV head."""
+    v_scale: Any
     hardware_tanh: Any
     """Not None if the approximate instruction, good to 2^-11, is there and is precise enough."""
 
@@ -40,8 +43,21 @@ def scoring(problem: Problem, target: Hardware) -> Scoring:
         bias=view("bias", problem.pairwise.get("bias"), hinted=problem.pairwise_aligned),
         mask=view("mask", problem.pairwise.get("mask"), hinted=problem.pairwise_aligned),
         sinks=vector(problem.specs, "sinks"),
+        k_scale=vector(problem.specs, "k_scale"),
+        v_scale=vector(problem.specs, "v_scale"),
         hardware_tanh=1 if target.vendor == "cuda" and problem.q.dtype != torch.float32 else None,
     )
+
+
+@triton.jit
+def key_scale(how: Scoring, kv_head: tl.tensor) -> tl.tensor:
+    """It joins the first factor that a score meets, where it costs nothing."""
+    return 1.0 if how.k_scale is None else element(how.k_scale, kv_head)
+
+
+@triton.jit
+def unit_of(how: Scoring, k_scale: tl.tensor) -> tl.tensor:
+    return how.unit * k_scale if how.cap_gain is None and how.gain is None else how.unit
 
 
 @triton.jit
@@ -56,12 +72,12 @@ def tanh(x: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rescaled(s: tl.tensor, how: Scoring) -> tl.tensor:
+def rescaled(s: tl.tensor, how: Scoring, k_scale: tl.tensor = 1.0) -> tl.tensor:
     """The steps that need no position."""
     if how.cap_gain is not None:
-        s = tanh(s * how.cap_gain, how.hardware_tanh is not None)
+        s = tanh(s * (how.cap_gain * k_scale), how.hardware_tanh is not None)
     if how.gain is not None:
-        s *= how.gain
+        s *= how.gain * (k_scale if how.cap_gain is None else 1.0)
     return s
 
 
@@ -75,8 +91,8 @@ def pairwise(x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, key: 
 
 
 @triton.jit
-def score(s: tl.tensor, how: Scoring, bias: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    s = rescaled(s, how)
+def score(s: tl.tensor, how: Scoring, bias: tl.tensor, mask: tl.tensor, k_scale: tl.tensor = 1.0) -> tl.tensor:
+    s = rescaled(s, how, k_scale)
     if how.bias is not None:
         s += bias.to(tl.float32)
     if how.mask is not None:

@@ -123,8 +123,12 @@ def attend_listed(problem: Problem, tensors: Tensors, outputs: list[Tensor]) -> 
         # Keys past the end repeat the last one, so that hidden memory is never read.
         key = torch.minimum(key, end[tile] - 1).clamp(0, problem.key_capacity - 1)
         if problem.drafts:
-            seen &= _tree(tensors["draft_mask"], token[tile, :, None], key[:, None], q_len[tile, None], kv_len[tile, None])
-        bias, mask = (None if x is None else _pairs(x, tokens, token[tile], key) for x in bias_and_mask(problem, tensors))
+            seen &= _tree(
+                tensors["draft_mask"], token[tile, :, None], key[:, None], q_len[tile, None], kv_len[tile, None]
+            )
+        bias, mask = (
+            None if x is None else _pairs(x, tokens, token[tile], key) for x in bias_and_mask(problem, tensors)
+        )
         mask = seen[:, None] if mask is None else mask & seen[:, None]
         k, v = _gather(problem, tensors, owner[tile, None], key)
         own = q[token[tile]].transpose(1, 2)

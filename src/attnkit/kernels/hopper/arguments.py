@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 class Call(NamedTuple):
     batch: Any
     scoring: Any
+    group: Any
+    """Query heads for each KV head."""
     lse: Any
     blocks: Any
     """Paged: the address of the number of blocks that stay. The others leave their processors to decoding."""

@@ -114,8 +114,6 @@ def _parts(dim: int) -> tuple[int, ...]:
 def configure(problem: Problem) -> Config:
     qk_parts, v_parts = _parts(problem.q.shape[3]), _parts(problem.v.shape[3])
     dim, v_dim = sum(qk_parts), sum(v_parts)
-    # One product 128 wide is faster than one of 64 and one of 32.
-    v_parts = (128,) if v_dim == 96 else v_parts
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
     plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or problem.pairwise)
     banded = min(problem.left, problem.right) < FAR
@@ -124,6 +122,8 @@ def configure(problem: Problem) -> Config:
     elif plain and max(dim, v_dim) == 96:
         config = Config(qk_parts, v_parts, 3, 64, hold_q=False, overlap=True)
     else:
+        # Two warpgroups are faster with one product 128 wide than with one of 64 and one of 32.
+        v_parts = (128,) if v_dim == 96 else v_parts
         wide = v_dim > 128 or dim > 192
         keys = 64 if wide or problem.pairwise else 128
         config = Config(
@@ -136,12 +136,14 @@ def configure(problem: Problem) -> Config:
         config = _deepest(longer) or _deepest(staged) or config
     deepest = _deepest(config)
     assert deepest is not None, "two stages fit for every head dim"
-    return replace(deepest, page_size=problem.k.shape[1]) if problem.paged else deepest
+    return (
+        replace(deepest, page_size=problem.k.shape[1]) if problem.paged and "staged_k" not in problem.specs else deepest
+    )
 
 
 def _deepest(config: Config) -> Config | None:
     """With as many stages as fit."""
-    depths = (6, 4, 3, 2) if config.keys == 64 else (4, 3, 2)
+    depths = (6, 4, 3, 2) if config.keys == 64 and config.warpgroups != 3 else (4, 3, 2)
     choices = [replace(config, stages=n, q_stages=q) for n in depths for q in (2, 1)]
     choices.append(replace(config, stages=2, q_stages=1, halve_out=True))
     return next((choice for choice in choices if choice.shared_bytes <= SHARED_BYTES), None)

@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ..batch import visible_keys
-from ..scores import rescaled, score
+from ..scores import key_scale, rescaled, score, unit_of
 from ..softmax import LOG2E, finite, weight
 from .arguments import Team
 from .epilogue import epilogue
@@ -104,9 +104,11 @@ def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.ten
 
 @gluon.jit
 def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
-    how = team.call.scoring
     KEYS: gl.constexpr = config.keys
     work = read(team.rings.queue, tile)
+    how = team.call.scoring
+    k_scale = key_scale(how, work.head // team.call.group)
+    unit = unit_of(how, k_scale)
     key, row = first_key(work, step, KEYS), work.row + 64 * team.group
     rows = row + gl.arange(0, 64, state.reference.type.layout)
     bias, mask = bias_and_mask(team, work, rows, key, state.n, config)
@@ -118,7 +120,7 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
     last = gl.where(step == 0, gl.where(row < work.seq.q_len, float("-inf"), 0.0), state.reference)
     reference = last
     if sees:
-        s = score(s, how, bias, mask)
+        s = score(s, how, bias, mask, k_scale)
         if (lo_last > key) | (hi_first < key + KEYS) | (work.seq.holes != 0):
             # Rows past the length act as the last one, so that they too have a reference.
             lo, hi = visible_keys(work.seq, gl.minimum(rows, work.seq.q_len - 1))
@@ -126,12 +128,12 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
         reference = gl.maximum(last, gl.max(s, 1))
     sums = end_products(sums, team.rings.v, state.n, config)
     base = finite(reference)
-    fade = weight(last, base, how.unit)
+    fade = weight(last, base, unit)
     if sees:
         if how.bias is not None or work.attempt == CAREFUL:
             keep_branch()
             s, base = s - base[:, None], gl.zeros_like(base)
-        e = quick_weights(s, base, how.unit)
+        e = quick_weights(s, base, unit)
         weights, total = pack(e, team.rings.v.parts[0].dtype), lane_sums(e)
     else:
         weights, total = gl.zeros_like(state.weights), gl.zeros_like(state.total)
@@ -148,12 +150,14 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
 @gluon.jit
 def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, config: gl.constexpr) -> State:
     how = team.call.scoring
+    k_scale = key_scale(how, work.head // team.call.group)
+    unit = unit_of(how, k_scale)
     word = unpadded(team, work, step, state.total, config.keys)
     s, sums = start_products(state, q, team, config)
-    s = rescaled(s, how)
+    s = rescaled(s, how, k_scale)
     if team.call.batch.key_bits is not None and work.seq.holes != 0:
         s = hide(s, word)
-    e = quick_weights(s, state.reference, how.unit)
+    e = quick_weights(s, state.reference, unit)
     added = lane_sums(e)
     reference, total = state.reference, state.total + added
     NARROW: gl.constexpr = team.rings.v.parts[0].dtype == gl.float16
@@ -162,8 +166,8 @@ def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, 
     sums = end_products(sums, team.rings.v, state.n, config)
     if NARROW and high:
         # The weights are still float32, so nothing is lost by moving the reference only now.
-        reference += gl.log2(gl.maximum(gl.max(e, 1), 1.0)) / (how.unit * LOG2E)
-        fade = weight(state.reference, reference, how.unit)
+        reference += gl.log2(gl.maximum(gl.max(e, 1), 1.0)) / (unit * LOG2E)
+        fade = weight(state.reference, reference, unit)
         e, total = scale_rows((e, total), fade)
         sums = scale_rows(sums, fade)
     return State(pack(e, team.rings.v.parts[0].dtype), reference, total, sums, False, state.n + 1)

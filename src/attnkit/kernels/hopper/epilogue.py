@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ..addressing import row_of
+from ..addressing import element, row_of
+from ..scores import key_scale, unit_of
 from ..softmax import finish, normalized
 from .arguments import Call, Rings
 from .maps import Tiled, as_box, corner
@@ -41,13 +42,16 @@ def epilogue(
 ) -> gl.tuple:
     """Returns the outputs, which take over the sums' registers."""
     work = read(rings.queue, tile)
+    how, kv_head = call.scoring, work.head // call.group
     row = work.row + 64 * group
     rows = row + gl.arange(0, 64, reference.type.layout)
     keyless = (rows >= work.seq.q_len) | (reference == float("-inf"))
     total = gl.convert_layout(gl.sum(lane_totals, 1), reference.type.layout, assert_trivial=True)
     total = gl.where(rows < work.seq.q_len, total, 0.0)
-    true_reference = gl.where(keyless, float("-inf"), reference * call.scoring.unit)
-    factor, lse = finish(true_reference, total, call.scoring.sinks, work.head)
+    true_reference = gl.where(keyless, float("-inf"), reference * unit_of(how, key_scale(how, kv_head)))
+    factor, lse = finish(true_reference, total, how.sinks, work.head)
+    if how.v_scale is not None:
+        factor *= element(how.v_scale, kv_head)
     if call.lse is not None:
         gl.store(row_of(call.lse, work.batch, work.seq.q_start + rows, work.head), lse, rows < work.seq.rows)
 

@@ -37,7 +37,7 @@ _COPIES_OPERANDS = TorchVersion(triton.__version__) >= "3.9"
 
 
 def program(problem: Problem, target: Hardware, planned: Planned | None = None) -> Program:
-    """A paged call takes the requests that `planned` gives it."""
+    """A paged call takes the requests that `planned` gives it, from their pages or from staged copies."""
     config, device = configure(problem), problem.q.device
     if _COPIES_OPERANDS:
         config = replace(config, hold_q=False)
@@ -49,15 +49,22 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
         batch = batch._replace(counter=Pointer("counter" if counters else "out", torch.int32))
+    k, v = ("staged_k", "staged_v") if "staged_k" in problem.specs else ("k", "v")
     maps = Maps(
         tiled("q", problem.q, 64, config.qk_parts),
-        tiled("k", problem.k, config.box, config.box_widths(config.qk_parts)),
-        tiled("v", problem.v, config.box, config.box_widths(config.v_parts)),
+        tiled(k, problem.specs[k], config.box, config.box_widths(config.qk_parts)),
+        tiled(v, problem.specs[v], config.box, config.box_widths(config.v_parts)),
         tiled("out", problem.specs["out"], 64, config.out_parts),
         tuple(tiled(name, x, 64, (config.keys,)) for name, x in problem.pairwise.items() if config.staged_bytes),
-        table(problem) if problem.paged else None,
+        table(problem) if config.page_size else None,
     )
-    call = Call(batch, scoring(problem, target), view("lse", problem.specs.get("lse")), planned and planned.blocks)
+    call = Call(
+        batch,
+        scoring(problem, target),
+        problem.group,
+        view("lse", problem.specs.get("lse")),
+        planned and planned.blocks,
+    )
     launch = Launch(
         hopper_attention,
         min(most_tiles, target.processors),
@@ -71,7 +78,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
 
 @gluon.jit
 def ring(parts: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    return Ring(parts, barriers(SLOTS, 1), barriers(SLOTS, READERS))
+    return Ring(parts, barriers(SLOTS, 1, consumer_index()), barriers(SLOTS, READERS, consumer_index()))
 
 
 @gluon.jit
@@ -84,20 +91,24 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     records = gl.allocate_shared_memory(gl.int32, [QUEUE_SLOTS * WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     flags = gl.allocate_shared_memory(gl.int8, [QUEUE_SLOTS * GROUPS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     k = ring(buffers(maps.k, config.stages, config.keys, QK), config.stages, GROUPS)
-    v_free = barriers(config.stages, GROUPS) if config.overlap else k.free
+    v_free = barriers(config.stages, GROUPS, consumer_index()) if config.overlap else k.free
     rings = Rings(
         ring((records, flags), QUEUE_SLOTS, GROUPS + 2 + PAGED),
         ring(buffers(maps.q, GROUPS * config.q_stages, 64, QK), GROUPS * config.q_stages, 1),
         k,
-        Ring(buffers(maps.v, config.stages, config.keys, V), barriers(config.stages, 1), v_free),
-        Ring([buffer(x.maps[0], config.stages * GROUPS, 64, config.keys) for x in maps.staged], barriers(config.stages, 1), k.free),
+        Ring(buffers(maps.v, config.stages, config.keys, V), barriers(config.stages, 1, consumer_index()), v_free),
+        Ring(
+            [buffer(x.maps[0], config.stages * GROUPS, 64, config.keys) for x in maps.staged],
+            barriers(config.stages, 1, consumer_index()),
+            k.free,
+        ),
         buffers(maps.out, GROUPS, 64, OUT),
         gl.allocate_shared_memory(gl.int8, [GROUPS, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        barriers(1, 1),
-        barriers(1, 1),
+        barriers(1, 1, consumer_index()),
+        barriers(1, 1, consumer_index()),
     )
     fence_async_shared()
-    follow(PAGED)
+    follow(call.blocks is not None)
     team, hungry = Team(call, maps.out, rings, consumer_index()), rings.hungry.index(0)
     if PAGED:
         gl.warp_specialize(

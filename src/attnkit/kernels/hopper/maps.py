@@ -72,7 +72,9 @@ def buffers(x: Tiled, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTHS: gl.conste
 
 
 @gluon.jit
-def buffer(map: tma.tensor_descriptor, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
+def buffer(
+    map: tma.tensor_descriptor, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(map.layout.swizzle_byte_width, map.layout.element_bitwidth, rank=2)
     return gl.allocate_shared_memory(map.dtype, [SLOTS, ROWS, WIDTH], LAYOUT)
 

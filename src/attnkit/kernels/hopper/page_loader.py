@@ -19,7 +19,16 @@ def copy_box(x: Tiled, ring: Ring, n: gl.tensor, box: gl.tensor, at: gl.tuple, c
     """A tile is stored as columns one swizzle wide, and a box is some rows of one column."""
     BOXES: gl.constexpr = config.keys // config.box
     for i in gl.static_range(len(x.maps)):
-        copy_columns(x.maps[i], ring.parts[i], slot(ring, n), box, at, ring.full.index(slot(ring, n)), i * ring.parts[0].shape[2], BOXES)
+        copy_columns(
+            x.maps[i],
+            ring.parts[i],
+            slot(ring, n),
+            box,
+            at,
+            ring.full.index(slot(ring, n)),
+            i * ring.parts[0].shape[2],
+            BOXES,
+        )
 
 
 @gluon.jit
@@ -65,8 +74,8 @@ def page_loader(maps: Maps, rings: Rings, group: gl.tensor, config: gl.constexpr
             for box in range(config.keys // BOX):
                 start = first + box * BOX
                 offset = (start.to(gl.uint32) % PAGE).to(gl.int32)
-                # TMA fills with zeros what lies past this length, and pages behind the window have none.
-                length = gl.where(start + BOX > work.seq.low, gl.maximum(gl.minimum(work.seq.end - start, BOX), 0), 0)
+                # TMA fills with zeros what lies past this length.
+                length = gl.maximum(gl.minimum(work.seq.end - start, BOX), 0)
                 page = gl.max(gl.where(lane == box, pages, 0), 0)
                 copy_box(x, ring, n, box, corner(x, page, work.head // group, offset, length, 0), config)
             if not VALUES:

@@ -9,23 +9,29 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from ...hardware import Hardware
 from ...problem import FP8, Problem
 from ..launch import Compiling
-from ..paged.config import tiles
-from ..paged.kernel import Engines, Long
+from ..paged.config import narrow_height, tiles
+from ..paged.kernel import Engines, Kernel, Long
 from .config import MAX_DIM, configure, unreachable
 from .kernel import program
-from .latent import KEYS, LATENT, REGISTERS, REST, ROWS, latent_attention
+from .latent import KEYS, LATENT, REST, ROWS, latent_attention
 
-LEAST_BOX = 8
+LEAST_BOX = 16
 """Keys of one copy. With fewer, issuing the copies takes longer than the arithmetic."""
 
 
 def engines(problem: Problem, target: Hardware) -> Engines:
     dim, v_dim = problem.q.shape[3], problem.v.shape[3]
-    if problem.k.dtype in FP8 or any(unreachable(problem.specs[name]) for name in ("q", "k", "v", "out")):
+    if unreachable(problem.q) or unreachable(problem.specs["out"]):
         return Engines()
-    if problem.latent and v_dim == LATENT.value and dim <= LATENT.value + REST.value:
-        tile = replace(tiles(problem, target)[0], rows=ROWS.value, keys=KEYS.value, warps=4, resident=1, registers=REGISTERS.value)
-        return Engines(tile=tile, kernel=latent_attention, compiler=Compiling(GluonASTSource))
-    if max(dim, v_dim) > MAX_DIM or problem.k.shape[1] % LEAST_BOX:
+    readable = problem.k.dtype not in FP8 and not (unreachable(problem.k) or unreachable(problem.v))
+    if readable and problem.latent and v_dim == LATENT.value and dim <= LATENT.value + REST.value:
+        short = tiles(problem, target)[0]
+        tile = replace(short, rows=ROWS.value, keys=KEYS.value, warps=4, resident=1, registers=168)
+        tall = Kernel(tile, latent_attention, Compiling(GluonASTSource))
+        # Few rows are bound by memory, and the portable kernel keeps more of it in flight.
+        return Engines(narrow=tall if narrow_height(problem, tile.rows) > short.rows else None, wide=tall)
+    staged = not readable or problem.k.shape[1] % LEAST_BOX != 0
+    # Whether a request's copy finds room depends on its batch mates.
+    if max(dim, v_dim) > MAX_DIM or (staged and problem.invariant):
         return Engines()
-    return Engines(Long(configure(problem).rows, program))
+    return Engines(Long(configure(problem).rows, staged, program))

@@ -8,13 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from .replicate import FIRST_GROUP_BARRIER, consumer_index
+from .replicate import FIRST_GROUP_BARRIER
 
-# Triton 3.7 and 3.8 renamed these, and 3.9 keeps the old names only to raise.
+# Triton 3.8 renamed these, and 3.9 keeps the old names only to raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 gather_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 FIRST_TURN_BARRIER = gl.constexpr(FIRST_GROUP_BARRIER.value + 4)
@@ -29,9 +28,10 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
+def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr, group: gl.tensor = 0) -> Any:
+    """Where several warpgroups run this code, each says which it is."""
     bars = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    if consumer_index() == 0:
+    if group == 0:
         for i in gl.static_range(SLOTS):
             mbarrier.init(bars.index(i), count=ARRIVALS)
     return bars

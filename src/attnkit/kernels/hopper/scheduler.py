@@ -36,7 +36,8 @@ def order(problem: Problem, tiles: int, processors: int) -> Order:
     q_size, k_size = problem.q.shape[1], problem.key_size
     even = problem.uniform and problem.band(q_size, k_size) == (-q_size, k_size)
     # A survey zeroes the counter in passing. Otherwise that takes a launch, which a short run does not repay.
-    claims = not problem.uniform or tiles > CLAIM_ROUNDS * processors
+    # Equal tiles in fixed rounds stay in step, and so share more of their K and V in L2.
+    claims = not problem.uniform or (not even and tiles > CLAIM_ROUNDS * processors)
     tail = 0 if even else TAIL_ROUNDS * processors if claims else tiles
     return Order(problem.q.shape[2], problem.group, tail, int(claims))
 
@@ -105,9 +106,7 @@ def overflowed(queue: Ring, n: gl.tensor, config: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def scheduler(
-    queue: Ring, hungry: gl.shared_memory_descriptor, call: Call, order: Order, config: gl.constexpr
-) -> None:
+def scheduler(queue: Ring, hungry: gl.shared_memory_descriptor, call: Call, order: Order, config: gl.constexpr) -> None:
     """Consumers finish a tile in the first step of the next, so the last is followed by one that has no rows."""
     batch = call.batch
     size = gl.num_programs(0) if call.blocks is None else gl.minimum(gl.load(call.blocks), gl.num_programs(0))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..addressing import View, element, items_of, row_of
+from ..addressing import View, items_of, row_of
 from ..chaining import enter, leave
-from ..scores import Scoring
+from ..scores import Scoring, key_scale
 from ..softmax import online
 from .config import PROBES
-from .jobs import WIDE, Segment, Step, cdiv, segment, tally
-from .pages import columns, key_rows, load_part, pages_of
+from .jobs import NARROW, WIDE, Segment, Step, cdiv, segment, tally
+from .pages import columns, key_rows, load_part, pages_of, prefetch
 from .rows import Rows, Tensors, emit, hidden, real_keys, rows_of, scored, seen_by_all
 
 PROBED = tl.constexpr(PROBES)
@@ -24,6 +24,8 @@ class Grid(NamedTuple):
     lanes: Any
     beside: Any
     """1 if the launch before it is another of this step's attention kernels, which it need not wait for."""
+    early: Any
+    """1 if it is the call's first launch, so that its metadata is likely to be there before it has waited."""
 
 
 @triton.jit
@@ -36,12 +38,32 @@ def lane_of(grid: Grid, sizes: tl.constexpr, tile: tl.constexpr, KIND: tl.conste
 
 
 @triton.jit
+def warm(x: Tensors, step: Step, grid: Grid, kv_head: tl.tensor, sizes: tl.constexpr, tile: tl.constexpr) -> None:
+    """While the kernel before this one ends, bring the metadata and the first keys into L2.
+
+    That kernel may still be writing them, so this is a guess, and it is safe whatever they hold.
+    """
+    probes = tl.arange(0, PROBED)
+    tallied = tally(step, probes, sizes, NARROW)
+    position = tl.program_id(0) // grid.lanes * tallied[2]
+    seg, _ = segment(step, probes, tallied, position, sizes, NARROW)
+    key, stop = seg.start + tl.arange(0, 2 * tile.keys), tl.minimum(seg.stop, step.key_size)
+    real = (position < tallied[1]) & (key >= seg.first) & (key < stop)
+    page = pages_of(step.table, seg.index, key, stop, sizes.page_size)
+    prefetch(x.k, key_rows(x.k, step.table, page, key, kv_head, sizes.page_size), real, tile.dim)
+    if not tile.latent:
+        prefetch(x.v, key_rows(x.v, step.table, page, key, kv_head, sizes.page_size), real, tile.v_dim)
+
+
+@triton.jit
 def paged_attention(
     x: Tensors, step: Step, how: Scoring, grid: Grid, sizes: tl.constexpr, tile: tl.constexpr, KIND: tl.constexpr
 ) -> None:
-    enter(grid.beside, sizes.chained)
     kv_head, first_row, first_column = lane_of(grid, sizes, tile, KIND)
     probes = tl.arange(0, PROBED)
+    if sizes.chained and KIND != WIDE and grid.early != 0:
+        warm(x, step, grid, kv_head, sizes, tile)
+    enter(grid.beside, grid.early, sizes.chained)
     tallied = tally(step, probes, sizes, KIND)
     position = tl.program_id(0) // grid.lanes * tallied[2]
     while position < tallied[1]:
@@ -120,7 +142,8 @@ def attend(
         q = operands(x.q, rows, shrink, 0, tile.parts[0], tile)
     if PARTS > 1:
         q += operands(x.q, rows, shrink, tile.parts[0], tile.parts[1], tile)
-    k_scale = 1.0 if x.k_scale is None else element(x.k_scale, kv_head)
+    if how.k_scale is not None:
+        gain = key_scale(how, kv_head) * (tl.full([ROWS], 1.0, tl.float32) if gain is None else gain)
     all_from, all_to = seen_by_all(step, seg, sizes, KIND)
 
     v_columns = columns(first_column, tile.v_width, tile)
@@ -153,9 +176,7 @@ def attend(
         page = following
 
         if gain is not None:
-            s *= (gain * k_scale)[:, None]
-        elif x.k_scale is not None:
-            s *= k_scale
+            s *= gain[:, None]
         s = scored(s, how, seg, rows, key)
         if KIND != WIDE or (start < all_from) | (start + KEYS > all_to):
             keep_branch(KIND == WIDE and sizes.chained)
@@ -167,4 +188,4 @@ def attend(
             added += (tl.dot(weights, v[i], sums[i] * fade[:, None], input_precision=PRECISION),)
         sums = added
     for i in tl.static_range(len(sums)):
-        emit(x, how, seg, rows, kv_head, (top, total, sums[i]), v_columns[i], tile.v_dim)
+        emit(x, how, seg, rows, (top, total, sums[i]), v_columns[i], tile.v_dim)

@@ -21,9 +21,10 @@ SHARING_TOKENS = 8
 """A request with more new tokens reads its own prefix."""
 SHARING_BYTES = 96 << 20
 """If the table reaches less of the cache than this, the search for prefixes costs more than it can save."""
-MOST_PARTS = 64
-"""Of one request, when the batch must not matter."""
 RECORD_WORDS = 10
+STAGED_KEYS = 32
+STAGED_BYTES = 256 << 20
+"""Long prefill whose keys must be copied first, and do not fit this or the size of q, goes to the wide line."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Layout:
     has_long: bool
     grain: float
     """When the batch must not matter, a request of n blocks is cut every sqrt(n * grain) of them."""
+    most_parts: int
+    """But into no more parts than fill the card."""
 
     @property
     def words(self) -> int:
@@ -107,12 +110,27 @@ class Layout:
     def tables(self) -> dict[str, int]:
         """The plan's, in order."""
         n = self.requests
-        return {"narrow": n + 2, "wide": n + 2, "records": n * RECORD_WORDS, "joined": n + 1, "members": self.members, "choices": n, "blocks": 1}
+        return {
+            "narrow": n + 2,
+            "wide": n + 2,
+            "records": n * RECORD_WORDS,
+            "joined": n + 1,
+            "staged": n + 1,
+            "members": self.members,
+            "choices": n,
+            "blocks": 1,
+        }
 
     @property
     def direct(self) -> bool:
         """Whether programs can plan for themselves, which saves a launch."""
         return self.requests <= PROBES and not (self.members or self.has_long)
+
+
+def narrow_height(problem: Problem, tallest: int) -> int:
+    """Enough rows for a draft, or for the mean request, unless that is prefill or the batch must not matter."""
+    drafted = (problem.drafts or ceil_div(problem.q.shape[1], problem.sequences)) * problem.group
+    return min(padded(problem.group if problem.invariant or drafted > tallest else drafted), tallest)
 
 
 def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
@@ -133,15 +151,19 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     rest = (dim, v_dim, parts, v_width, latent, fp8, paired, converts, precision(problem, target))
 
     key_bytes = (sum(parts or (64,)) + v_width * (not latent)) * problem.k.dtype.itemsize
-    keys = min(max(power_of_two((16 << 10) // key_bytes + 1) // 2, 32), 64)
+    keys = min(max(power_of_two((32 << 10) // key_bytes + 1) // 2, 32), 64 if problem.pairwise else 128)
     tallest = 16 if v_width > WIDEST else 32 if single else 64
-    rows = min(padded(problem.group), tallest)
-    roomy = rows > 16 or v_width > 128 or single or bool(problem.pairwise)
-    resident = max(1, min(2 if roomy else 4, target.shared_bytes // (2 * keys * key_bytes + 8192)))
+    rows = narrow_height(problem, tallest)
+    # The stages fill each program's part of shared memory. If one more program fitted, some processors would get
+    # more than others, and since each has an equal part of the bandwidth, the rest would wait for those.
+    resident = 2 if target.shared_bytes >= 5 * keys * key_bytes and keys * key_bytes <= 32 << 10 else 1
+    spare = target.shared_bytes // resident - 2 * rows * (sum(parts) + keys) - 4096
+    stages = min(max(spare // (keys * key_bytes), 1), 6) + (rows < 64)
     # A quarter of the registers are left to `finish`, which prepares while attention runs.
-    narrow = Tile(rows, keys, 3, 4, resident, 255 if roomy else min(384 // resident, 255), *rest)
+    roomy = resident == 1 or rows > 32 or single or bool(problem.pairwise)
+    narrow = Tile(rows, keys, stages, 4, resident, 255 if roomy else 192, *rest)
     if max(sum(parts), v_width) <= 128 and not (single or problem.pairwise):
-        wide = Tile(128, 64, 3, 8, 1, 168, *rest)
+        wide = Tile(128, 64, 3, 8, 1, 255, *rest)
     else:
         wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, 255, *rest)
     return narrow, wide
@@ -150,11 +172,19 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
 def shrinking(tile: Tile) -> Iterator[Tile]:
     """The tile, then ever smaller ones for cards with less shared memory. Their rows stay, and so does the plan."""
     yield tile
-    for name, limit in (("stages", 2), ("keys", 32), ("stages", 1), ("keys", 16)):
+    for name, limit in (("stages", 3), ("stages", 2), ("keys", 32), ("stages", 1), ("keys", 16)):
         if getattr(tile, name) > limit:
             tile = replace(tile, **{name: limit})  # type: ignore[arg-type]
             yield tile
     yield replace(tile, parts=(), latent=False, paired=False)
+
+
+def staged_blocks(problem: Problem) -> int:
+    """The room for `staging`."""
+    (_, tokens, _, dim), (pages, page_size, kv_heads, v_dim) = problem.q.shape, problem.v.shape
+    allowed = max(STAGED_BYTES // (2 * kv_heads * (dim + v_dim)), tokens)
+    long = min(problem.sequences, ceil_div(tokens, 96))
+    return min(allowed, pages * page_size, long * problem.key_size) // STAGED_KEYS + long
 
 
 def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_long: bool) -> Layout:
@@ -172,20 +202,32 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         lanes *= kv_heads * ceil_div(v_dim, tile.v_width)
         overhead = 1 + 8 * min(rows, tile.rows) * v_dim // (tile.keys * key_bytes)
         most_blocks = ceil_div(problem.key_size, tile.keys)
-        programs = min(max(waves * tile.resident * target.processors // lanes, 1), most_tiles * (most_blocks + overhead))
+        programs = min(
+            max(waves * tile.resident * target.processors // lanes, 1), most_tiles * (most_blocks + overhead)
+        )
         return Queue(lanes, programs, overhead, overhead, rows, 2 * programs * (programs > 1))
 
     rows = min(narrow_rows, (tokens if ragged else 1) * group)
     # Beside a long prefill only some processors are free, and finer shares follow them as the rest come free.
     few = queue(narrow, narrow_rows // narrow.rows, rows, requests, 4 if invariant else 3 if has_long else 1)
     many = queue(wide, 1, min(wide.rows, tokens * group), (tokens + members) * group // wide.rows + 2 * requests, 1)
-    grain = 0.0
+    grain, most_parts = 0.0, min(max(narrow.resident * target.processors // few.lanes, 1), 64)
     if invariant:
         part = 8 * min(group, narrow.rows) * v_dim / (narrow.keys * key_bytes)
         grain = max(few.lanes / 32, 2 * part + part * part)
-        parts = min(MOST_PARTS, int(math.sqrt(ceil_div(problem.key_size, narrow.keys) / grain)) + 2)
+        parts = min(most_parts, int(math.sqrt(ceil_div(problem.key_size, narrow.keys) / grain)) + 2)
         slots = min(requests, tokens) * parts
         few = replace(few, programs=min(few.programs, slots), overhead=0, slots=slots)
         many = replace(many, programs=ceil_div(tokens * group, wide.rows), overhead=0, slots=0)
     has_wide = bool(members) or (ragged and tokens * group > narrow_rows)
-    return Layout(sizes, few, many if has_wide else replace(many, slots=0), requests, members, has_wide, has_long, grain)
+    return Layout(
+        sizes,
+        few,
+        many if has_wide else replace(many, slots=0),
+        requests,
+        members,
+        has_wide,
+        has_long,
+        grain,
+        most_parts,
+    )

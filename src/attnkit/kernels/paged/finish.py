@@ -11,11 +11,27 @@ import triton
 import triton.language as tl
 
 from ..addressing import Vector, items_of, row_of
-from ..chaining import follow
+from ..chaining import release, wait
 from ..portable.merge import absorb
 from ..softmax import finish, normalized
 from .config import PROBES
-from .jobs import LONG, NARROW, WIDE, Job, Line, Request, Step, job, place_of, prefix_blocks, request, search, slot_of, tally, unplanned
+from .jobs import (
+    LONG,
+    NARROW,
+    WIDE,
+    Job,
+    Line,
+    Request,
+    Step,
+    job,
+    place_of,
+    prefix_blocks,
+    request,
+    search,
+    slot_of,
+    tally,
+    unplanned,
+)
 from .pages import entries
 from .rows import Tensors
 
@@ -49,7 +65,12 @@ def check(step: Step, programs: tl.tensor, sizes: tl.constexpr) -> None:
     for unit in range(tl.program_id(0), count * tl.cdiv(step.key_size // PAGE, CHECKED), programs):
         index, column = unit % count, unit // count * CHECKED + tl.arange(0, CHECKED)
         now, r = unplanned(step, index, sizes), request(step, index, sizes)
-        used = (now.q_len > 0) & (now.low < now.kv_len) & (column >= now.low // PAGE) & (column < tl.cdiv(now.kv_len, PAGE))
+        used = (
+            (now.q_len > 0)
+            & (now.low < now.kv_len)
+            & (column >= now.low // PAGE)
+            & (column < tl.cdiv(now.kv_len, PAGE))
+        )
         page, common = entries(step.table, index, column, used), column < r.shared // PAGE
         valid = (page >= 0) & (page < step.table.pages)
         tl.device_assert(tl.min(valid.to(tl.int32), 0) != 0, "page_table must name pages of the cache")
@@ -88,8 +109,8 @@ def cut_of(step: Step, index: tl.tensor, r: Request, query: tl.tensor, sizes: tl
 
 
 @triton.jit
-def parts_of(cut: Cut, head: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """How many segments left a head's row a slot, the first slot, the second, and the step to each next."""
+def parts_of(cut: Cut, head: tl.tensor, kv_heads: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """How many parts a head has, the row of the first, that of the second, and the step to each next."""
     work: Job = cut.job
     line: Line = cut.line
     row = cut.row + head % sizes.group
@@ -100,19 +121,28 @@ def parts_of(cut: Cut, head: tl.tensor, sizes: tl.constexpr) -> tuple[tl.tensor,
     count = tl.where((work.tiles == 0) | ((count == 1) & (work.home < 0)), 0, count)
     first = slot_of(line, work, first_row, program, True, sizes) + row - first_row
     second = slot_of(line, work, first_row, program + 1, False, sizes) + row - first_row
-    return count, first, second, line.slot_rows * (1 if sizes.invariant else 2)
+    kv_head, spacing = head // sizes.group, line.slot_rows * (1 if sizes.invariant else 2)
+    return count, first * kv_heads + kv_head, second * kv_heads + kv_head, spacing * kv_heads
 
 
 @triton.jit
-def nth_slot(parts: tl.tuple, n: tl.tensor) -> tl.tensor:
+def nth_row(parts: tl.tuple, n: tl.tensor) -> tl.tensor:
     return tl.where(n == 0, parts[1], parts[2] + (n - 1) * parts[3])
 
 
 @triton.jit
 def finish_kernel(
-    x: Tensors, step: Step, sinks: Vector, grid: Grid, sizes: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
+    x: Tensors,
+    step: Step,
+    sinks: Vector,
+    grid: Grid,
+    sizes: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    release(sizes.chained)
     if tl.program_id(0) < grid.checkers:
         check(step, grid.checkers, sizes)
     else:
@@ -124,7 +154,7 @@ def finish_kernel(
             join(x, step, sinks, unit // each, (unit % each, grid.heads * SLICES, each), sizes, BLOCK, WIDTH, DIM)
     # Programs with nothing to join make room for others at once, but the kernel must outlast the attention.
     if tl.program_id(0) == 0:
-        follow(sizes.chained)
+        wait(sizes.chained)
 
 
 @triton.jit
@@ -141,6 +171,7 @@ def join(
 ) -> None:
     """A range of one token's pieces, each of which is some columns of a head. Padding has no segments, so it gets 0."""
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    kv_heads = pieces[1] // SLICES // sizes.group
     index, r, query = owner(step, number, sizes)
     padding, token = query >= r.q_len, tl.minimum(r.q_start + query, step.tokens - 1)
     if step.meta.cu_q is not None and r.kind == WIDE:
@@ -155,22 +186,27 @@ def join(
         prefix = Cut(job(step, first, True, sizes, WIDE), step.wide, start, share, row)
 
     # All heads of a job with one tile fare alike.
-    whole = (own.job.tiles == 1) & (parts_of(own, 0, sizes)[0] == 0) & ~padding
+    whole = (own.job.tiles == 1) & (parts_of(own, 0, kv_heads, sizes)[0] == 0) & ~padding
     for piece in range(pieces[0], tl.where(whole, 0, pieces[1]), pieces[2]):
         head, columns = piece // SLICES, piece % SLICES * WIDTH + tl.arange(0, WIDTH)
-        mine = parts_of(own, head, sizes)
+        mine = parts_of(own, head, kv_heads, sizes)
         common, count = mine, mine[0]
         if r.shared > 0:
-            common = parts_of(prefix, head, sizes)
+            common = parts_of(prefix, head, kv_heads, sizes)
             count += common[0]
         if padding | (count > 0):
             count = tl.where(padding, 0, count)
             state = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32), tl.zeros([1, WIDTH], tl.float32)
-            follow(sizes.chained)
+            wait(sizes.chained)
             for done in range(0, count, BLOCK):
-                n = done + tl.arange(0, BLOCK)[None, :]
-                slot = tl.where(n < mine[0], nth_slot(mine, n), nth_slot(common, n - mine[0]))
-                state = absorb(state, x.parts, (0, slot, head // sizes.group), n < count, columns, DIM)
+                # Parts past the last repeat it and get no weight, since masked loads would wait for one another.
+                part = done + tl.arange(0, BLOCK)[None, :]
+                n = tl.minimum(part, count - 1)
+                row = tl.where(n < mine[0], nth_row(mine, n), nth_row(common, n - mine[0]))
+                address = x.parts.sums.data + row.to(tl.int64)[:, :, None] * DIM + columns[None, None, :]
+                sums = tl.load(address) if DIM % WIDTH == 0 else tl.load(address, (columns < DIM)[None, None, :])
+                reference, total = tl.load(x.parts.reference.data + row), tl.load(x.parts.total.data + row)
+                state = absorb(state, tl.where(part < count, reference, float("-inf")), total, sums)
             factor, lse = finish(state[0], state[1], sinks, head)
             address = items_of(x.out, row_of(x.out, 0, token, head), columns[None, :])
             tl.store(address, normalized(state[2], factor), (columns < DIM)[None, :])

@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 
 from ..portable.survey import measure
-from .config import MOST_PARTS, RECORD_WORDS
+from .config import RECORD_WORDS
 
 IDLE, NARROW, WIDE, LONG = map(tl.constexpr, range(4))
 """A request's kind. Long prefill goes to another kernel, if the back end has one."""
-WORDS, PARTS = tl.constexpr(RECORD_WORDS), tl.constexpr(MOST_PARTS)
+WORDS = tl.constexpr(RECORD_WORDS)
 
 
 class Request(NamedTuple):
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     head: Any
     """The first request of that group."""
     member: Any
-    """Its first token's place in `Step.members`."""
+    """Its first token's place in `Step.members`. For long prefill, its `Sequence.k_start`."""
     size: Any
     """The group's tokens if it is the head, and otherwise 0."""
 
@@ -64,11 +64,14 @@ class Step(NamedTuple):
     records: Any
     joined: Any
     """The tokens before each request, and then all tokens, if those of long prefill are not counted."""
+    staged: Any
+    """Likewise the blocks of long prefill that `staging` copies."""
     members: Any
     """The tokens that share prefixes, group by group."""
     room: Any
     """For members. Their slots come first: those of their own jobs, then those of their prefixes."""
     grain: Any
+    most_parts: Any
     narrow: Any
     wide: Any
 
@@ -146,7 +149,9 @@ def job(step: Step, r: Request, common: tl.tensor, sizes: tl.constexpr, KIND: tl
         tiles, block = tl.minimum(rows, 1), BLOCK
         if sizes.invariant:
             count = cdiv(keys, block)
-            block *= tl.maximum(tl.ceil(tl.sqrt(count.to(tl.float32) * step.grain)).to(tl.int32), cdiv(count, PARTS))
+            block *= tl.maximum(
+                tl.ceil(tl.sqrt(count.to(tl.float32) * step.grain)).to(tl.int32), cdiv(count, step.most_parts)
+            )
     blocks = cdiv(keys, block)
     home = tl.where(r.shared > 0, (r.member + tl.where(common, step.room, 0)) * sizes.group, -1)
     return Job(rows, tiles, block, blocks, blocks + line.overhead, home)
@@ -198,7 +203,7 @@ def search(
         at = tl.minimum(index + probes * stride, step.meta.sequences)
         before = tl.load(starts + at)
         index += tl.max(tl.where(before <= position, probes, 0), 0) * stride
-    return index, tl.max(tl.where(before <= position, before, 0), 0)
+    return tl.minimum(index, step.meta.sequences - 1), tl.max(tl.where(before <= position, before, 0), 0)
 
 
 @triton.jit
@@ -250,5 +255,7 @@ def segment(
     stop = tl.where(lo < hi, stop, start)
     whole = (block == 0) & (taken >= work.blocks) & (work.home < 0)
     slot = tl.where(whole, -1, slot_of(line, work, first_row, program, block == 0, sizes))
-    found = Segment(index, r, common, first_row, work.rows, start, tl.maximum(start, lo), stop, slot, block < work.blocks)
+    found = Segment(
+        index, r, common, first_row, work.rows, start, tl.maximum(start, lo), stop, slot, block < work.blocks
+    )
     return found, position + taken + tl.where(taken == left, (line.programs - 1) * share, 0)

@@ -1,12 +1,13 @@
 """Binds the kernels of a paged step to a problem.
 
 They run in this order, and those that the shapes rule out are not launched: `prefixes` and `planner`, unless there
-is a plan; the back end's kernel for long prefill; wide jobs; narrow jobs; `finish`.
+is a plan; the back end's kernel for long prefill; narrow jobs; wide jobs; `finish`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,14 +23,15 @@ from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div, power_of_two
 from . import attention, finish
-from .config import PROBES, RECORD_WORDS, Queue, Tile, layout, shrinking, tiles
-from .jobs import LONG, NARROW, WIDE, Line, Step
+from .config import PROBES, RECORD_WORDS, STAGED_KEYS, Queue, Tile, layout, shrinking, staged_blocks, tiles
+from .jobs import LONG, NARROW, WIDE, Line, Request, Step
 from .pages import pages, table
 from .planner import Prefill, planner_kernel
 from .prefixes import prefixes_kernel
 from .rows import Tensors
+from .staging import staging_kernel
 
-FINISH_REGISTERS = 128
+EARLY = True
 JOINED_AT_ONCE = 1024
 """Partial sums that a program of `finish` holds."""
 PREFILL_RATE, DECODE_RATE, WIDE_RATE = 4.6e12, 37e9, 2.6e12
@@ -40,27 +42,36 @@ class Long(NamedTuple):
     """A kernel for long prefill."""
 
     rows: int
+    staged: bool
+    """Whether it needs its keys and values copied out of their pages first."""
     program: Callable[[Problem, Hardware, Planned], Program]
+
+
+class Kernel(NamedTuple):
+    """One that works through a line of jobs."""
+
+    tile: Tile
+    function: Any = attention.paged_attention
+    compiler: Compiler = TRITON
 
 
 class Engines(NamedTuple):
     """What a back end puts beside the portable kernels, or in their place."""
 
     long: Long | None = None
-    tile: Tile | None = None
-    kernel: Any = attention.paged_attention
-    """With `tile`, for narrow and wide jobs alike."""
-    compiler: Compiler = TRITON
+    narrow: Kernel | None = None
+    wide: Kernel | None = None
 
 
 class Binding:
     def __init__(self, problem: Problem, target: Hardware, engines: Engines) -> None:
-        self.problem, self.target, self.engines = problem, target, engines
-        self.tiles = (engines.tile,) * 2 if engines.tile else tiles(problem, target)
+        self.problem, self.target = problem, target
+        narrow, wide = map(Kernel, tiles(problem, target))
+        self.narrow, self.wide = engines.narrow or narrow, engines.wide or wide
         self.long = engines.long if "cu_seqlens_q" in problem.specs else None
         has_long = self.long is not None and 4 * problem.q.shape[1] > 3 * self.long.rows
-        self.layout = plan = layout(problem, target, *self.tiles, has_long)
-        self.division = plan, self.long and self.long.rows
+        self.layout = plan = layout(problem, target, self.narrow.tile, self.wide.tile, has_long)
+        self.division = plan, self.long and (self.long.rows, self.long.staged and staged_blocks(problem))
         self._tables, used = {}, 0
         for name, words in plan.tables.items():
             self._tables[name] = Pointer("plan", torch.int32, offset=used)
@@ -83,7 +94,6 @@ class Binding:
             view("q", problem.q, hinted=True),
             pages("k", problem),
             pages("v", problem),
-            *(vector(problem.specs, name) for name in ("k_scale", "v_scale")),
             view("draft_mask", problem.specs["draft_mask"].arranged(None, 0, None, 1)) if problem.drafts else None,
             view("out", problem.specs["out"], hinted=True),
             view("lse", problem.specs.get("lse")),
@@ -94,18 +104,19 @@ class Binding:
         if plan.direct:
             launches, spares = [], launches + spares
         if self.long and plan.has_long:
-            records = self._tables["records"].offset
-            kinds, q_lens = (Vector(Pointer("plan", torch.int32, offset=records + i), RECORD_WORDS) for i in (0, 2))
-            prefill = self.long.program(problem, self.target, Planned(kinds, q_lens, LONG.value, self._tables["blocks"]))
+            prefill = self._prefill(self.long, x, step)
             launches, buffers = launches + prefill.launches, buffers | prefill.buffers
+        launches.append(self._attention(x, step, NARROW, beside=plan.has_long, early=EARLY and not launches))
         if plan.has_wide or problem.sequences > 1:
-            (launches if plan.has_wide else spares).append(self._attention(x, step, WIDE, plan.has_long))
-        launches += [self._attention(x, step, NARROW, plan.has_long or plan.has_wide), self._finish(x, step)]
+            (launches if plan.has_wide else spares).append(self._attention(x, step, WIDE, beside=True, early=False))
+        launches.append(self._finish(x, step))
         if not given:
             buffers["plan"] = Spec.new((plan.words,), torch.int32, problem.q.device)
         return Program(problem.q.device, launches, buffers | problem.outputs, spares=spares)
 
     def _launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> Launch:
+        if self.target.vendor != "cuda":
+            options.pop("maxnreg", None)
         return Launch(kernel, programs, arguments, self.target, chained=True, **options)
 
     def _step(self, direct: bool) -> Step:
@@ -127,9 +138,11 @@ class Binding:
             stride,
             self._tables["records"],
             self._tables["joined"],
+            self._tables["staged"],
             self._tables["members"],
             plan.members,
             plan.grain,
+            plan.most_parts,
             line("narrow", plan.narrow, self._first_narrow),
             line("wide", plan.wide, self._first_wide),
         )
@@ -138,28 +151,52 @@ class Binding:
         """Those to launch, and those that a wider table would need."""
         problem, plan, prefill = self.problem, self.layout, None
         if self.long and plan.has_long:
-            (narrow, wide), width = self.tiles, problem.q.shape[3] + problem.v.shape[3]
+            narrow, wide, width = self.narrow.tile, self.wide.tile, problem.q.shape[3] + problem.v.shape[3]
             unit = 2 * self.long.rows * width / PREFILL_RATE
             narrow_cost = plan.narrow.lanes * narrow.keys * width * problem.k.dtype.itemsize / DECODE_RATE
             wide_cost = plan.wide.lanes * wide.keys * 2 * wide.rows * width / WIDE_RATE
             alone = max(narrow.resident * self.target.processors // plan.narrow.lanes, 1)
-            costs = (narrow_cost / unit, wide_cost / unit, min(alone, plan.narrow.programs))
-            prefill = Prefill(self.long.rows, problem.q.shape[2], self.target.processors, *costs, self._tables["blocks"])
+            room = staged_blocks(problem) if self.long.staged else 0
+            costs = (narrow_cost / unit, wide_cost / unit, room, min(alone, plan.narrow.programs))
+            prefill = Prefill(
+                self.long.rows, problem.q.shape[2], self.target.processors, *costs, self._tables["blocks"]
+            )
         step, choices, sizes = self._step(direct=False), self._tables["choices"], tl.constexpr(plan.sizes)
-        search = self._launch(prefixes_kernel, problem.sequences, step, choices, sizes, num_warps=8)
+        search = self._launch(prefixes_kernel, problem.sequences, step, choices, sizes, num_warps=8, maxnreg=64)
         planner = self._launch(planner_kernel, 1, step, choices, prefill, sizes, num_warps=8)
         return ([search, planner], []) if plan.members else ([planner], [search] * (problem.sequences > 1))
 
-    def _attention(self, x: Tensors, step: Step, kind: tl.constexpr, beside: bool) -> Launch:
+    def _prefill(self, long: Long, x: Tensors, step: Step) -> Program:
+        problem, device = self.problem, self.problem.q.device
+        kinds, q_lens, k_starts = (
+            Vector(replace(step.records, offset=step.records.offset + Request._fields.index(name)), RECORD_WORDS)
+            for name in ("kind", "q_len", "member")
+        )
+        planned = Planned(kinds, q_lens, LONG.value, k_starts, self._tables["blocks"])
+        if not long.staged:
+            return long.program(problem, self.target, planned)
+        blocks, (_, _, kv_heads, v_dim), dim = staged_blocks(problem), problem.v.shape, problem.q.shape[3]
+        copies = {
+            name: Spec.new((blocks * STAGED_KEYS, kv_heads, n), problem.q.dtype, device)
+            for name, n in (("staged_k", dim), ("staged_v", v_dim))
+        }
+        specs = {name: spec.as_tokens() for name, spec in copies.items()}
+        targets = tuple(view(name, spec, hinted=True) for name, spec in specs.items())
+        tile = replace(self.wide.tile, paired=False, v_width=power_of_two(max(dim, v_dim)))
+        arguments = ((x.k, x.v), targets, step, kv_heads, tl.constexpr(self.layout.sizes), tl.constexpr(tile))
+        copy = self._launch(staging_kernel, min(blocks * kv_heads, 8 * self.target.processors), *arguments)
+        rest = long.program(replace(problem, specs=problem.specs | specs), self.target, planned)
+        return Program(device, [copy, *rest.launches], rest.buffers | copies)
+
+    def _attention(self, x: Tensors, step: Step, kind: tl.constexpr, beside: bool, early: bool) -> Launch:
         """With the largest tile that fits the card. Only the compiler knows what a tile really takes."""
-        queue, tile = (self.layout.wide, self.tiles[1]) if kind is WIDE else (self.layout.narrow, self.tiles[0])
-        arguments = (x, step, scoring(self.problem, self.target), attention.Grid(queue.lanes, int(beside)))
-        for each in shrinking(tile):
+        queue, kernel = (self.layout.wide, self.wide) if kind is WIDE else (self.layout.narrow, self.narrow)
+        arguments = (x, step, scoring(self.problem, self.target), attention.Grid(queue.lanes, int(beside), int(early)))
+        for each in shrinking(kernel.tile):
             constants = tl.constexpr(self.layout.sizes), tl.constexpr(each), kind
-            options = {"compiler": self.engines.compiler, "num_warps": each.warps, "num_stages": each.stages}
-            if self.target.vendor == "cuda":
-                options["maxnreg"] = each.registers
-            launch = self._launch(self.engines.kernel, queue.lanes * queue.programs, *arguments, *constants, **options)
+            options: dict[str, Any] = {"compiler": kernel.compiler, "num_warps": each.warps, "num_stages": each.stages}
+            options["maxnreg"] = each.registers
+            launch = self._launch(kernel.function, queue.lanes * queue.programs, *arguments, *constants, **options)
             if launch.fits():
                 return launch
         raise RuntimeError(f"no tile fits {self.target.shared_bytes} bytes of shared memory: use backend='torch'")
@@ -175,4 +212,6 @@ class Binding:
         programs = checkers + min(tokens * heads * ceil_div(dim, width), most)
         arguments = (x, step, vector(problem.specs, "sinks"), finish.Grid(heads, checkers))
         constants = map(tl.constexpr, (self.layout.sizes, min(JOINED_AT_ONCE // width, 64), width, dim))
-        return self._launch(finish.finish_kernel, programs, *arguments, *constants, num_warps=1, debug=True, maxnreg=FINISH_REGISTERS)
+        return self._launch(
+            finish.finish_kernel, programs, *arguments, *constants, num_warps=1, debug=True, maxnreg=128
+        )

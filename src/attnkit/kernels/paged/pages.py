@@ -31,7 +31,12 @@ def pages(name: str, problem: Problem) -> View:
 
 def table(problem: Problem) -> Table:
     spec = problem.specs["page_table"]
-    return Table(Pointer("page_table", spec.dtype), Number(spec.strides[0]), () if spec.strides[1] == 1 or spec.shape[1] == 1 else (Number(spec.strides[1]),), problem.k.shape[0])
+    return Table(
+        Pointer("page_table", spec.dtype),
+        Number(spec.strides[0]),
+        () if spec.strides[1] == 1 or spec.shape[1] == 1 else (Number(spec.strides[1]),),
+        problem.k.shape[0],
+    )
 
 
 @triton.jit
@@ -58,6 +63,18 @@ def key_rows(x: View, table: Table, page: tl.tensor, key: tl.tensor, head: tl.te
     within = x.data + head.to(tl.int64) * x.head + (key.to(tl.uint32) % PAGE).to(tl.int64) * x.token
     address = within.to(tl.pointer_type(tl.uint8)) + bounded(table, page).to(tl.uint64) * x.batch.to(tl.uint64)
     return address.to(within.dtype)
+
+
+@triton.jit
+def prefetch(x: View, rows: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> None:
+    """Into L2, in lines of 128 bytes."""
+    LINE: tl.constexpr = 1024 // x.data.dtype.element_ty.primitive_bitwidth
+    TEXT: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    if len(x.item) == 0:
+        for column in tl.static_range(0, DIM, LINE):
+            tl.inline_asm_elementwise(
+                TEXT, "=r,l,r", [(rows + column).to(tl.int64), real.to(tl.int32)], tl.int32, False, 1
+            )
 
 
 @triton.jit
@@ -88,7 +105,13 @@ def columns(first: tl.tensor, WIDTH: tl.constexpr, tile: tl.constexpr) -> tl.tup
 
 @triton.jit
 def load_part(
-    x: View, rows: tl.tensor, real: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr, tile: tl.constexpr
+    x: View,
+    rows: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    tile: tl.constexpr,
 ) -> tl.tuple:
     """WIDTH columns from `first` on, as one piece, or as the even and the odd ones."""
     if tile.paired:

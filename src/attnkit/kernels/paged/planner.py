@@ -10,6 +10,8 @@ import triton.language as tl
 from ..chaining import follow
 from .jobs import LONG, NARROW, WIDE, WORDS, Request, Step, cdiv, length, share_of, unplanned
 from .prefixes import RUN, TOKENS
+from .staging import KEYS as STAGED
+from .staging import staged_blocks
 
 SHORT_KEYS = tl.constexpr(2048)
 """A tile over no more keys than this is over too soon to be worth splitting."""
@@ -25,6 +27,8 @@ class Prefill(NamedTuple):
     narrow_cost: Any
     """The processor time of a block of the narrow line, in that kernel's time for one key of one tile."""
     wide_cost: Any
+    room: Any
+    """For staged blocks. 0 if the kernel reads pages."""
     programs: Any
     """Narrow shares when there is no long prefill."""
     blocks: Any
@@ -65,9 +69,13 @@ def grouped(step: Step, r: Request, choices: tl.tensor, first: tl.tensor, used: 
         shared, member = tl.where(kept, choice // RUN * PAGE, 0), before + (sums >> 16 & 0xFFFF).to(tl.int32)
         size = tl.where(kept & (head == index), size, 0)
         token = tl.arange(0, TOKENS)[None, :]
-        tl.store(step.members + member[:, None] + token, r.q_start[:, None] + token, kept[:, None] & (token < r.q_len[:, None]))
+        tl.store(
+            step.members + member[:, None] + token,
+            r.q_start[:, None] + token,
+            kept[:, None] & (token < r.q_len[:, None]),
+        )
         used = tl.max(tl.where(kept, member + r.q_len, used), 0)
-    return Request(*r[:6], shared, head, member, size), used  # type: ignore[call-arg]
+    return Request(*r[:6], shared, head, member, size), used
 
 
 @triton.jit
@@ -93,24 +101,35 @@ def planner_kernel(step: Step, choices: tl.tensor, prefill: Prefill, sizes: tl.c
         for first in range(0, count, RUN):
             offered += tl.sum(prefill_work(step, unplanned(step, first + lanes, sizes), prefill)[1], 0)
 
-    narrow, wide, members, joined, skipped, longest, taken = 0, 0, 0, 0, 0, 0, 0.0
+    narrow, wide, members, joined, staged, skipped, longest, taken = 0, 0, 0, 0, 0, 0, 0, 0.0
     for first in range(0, count, RUN):
         index = first + lanes
         r = unplanned(step, index, sizes)
+        if step.room > 0:
+            r, members = grouped(step, r, choices, first, members, sizes.page_size)
         if prefill is not None:
             # That kernel is about twice as fast, but it does not split a tile's keys.
             keys, work = prefill_work(step, r, prefill)
             balanced = keys.to(tl.float32) * prefill.processors <= 2 * offered
             long = (work > 0) & (True if sizes.invariant else balanced | (keys <= SHORT_KEYS))
-            r = Request(tl.where(long, LONG, r.kind), *r[1:])
+            k_start = index
+            if prefill.room > 0:
+                first_block, blocks = staged_blocks(r)
+                long &= staged + tl.cumsum(tl.where(long, blocks, 0), 0) <= prefill.room
+                blocks = tl.where(long, blocks, 0)
+                k_start = (staged + tl.cumsum(blocks, 0) - blocks - first_block) * STAGED
+                staged = lay(step.staged, index, count, staged, blocks)
+            kind, member = tl.where(long, LONG, r.kind), tl.where(long, k_start, r.member)
+            r = Request(kind, r.q_start, r.q_len, r.kv_len, r.low, r.high, r.shared, r.head, member, r.size)
             taken += tl.sum(tl.where(long, work, 0.0), 0)
             skipped += tl.sum(tl.where(long, r.q_len, 0), 0)
-        if step.room > 0:
-            r, members = grouped(step, r, choices, first, members, sizes.page_size)
         for i in tl.static_range(WORDS):
             tl.store(step.records + index.to(tl.int64) * WORDS + i, r[i], index < count)
         lengths = length(step, r, sizes, NARROW)
-        narrow, longest = lay(step.narrow.starts, index, count, narrow, lengths), tl.maximum(longest, tl.max(lengths, 0))
+        narrow, longest = (
+            lay(step.narrow.starts, index, count, narrow, lengths),
+            tl.maximum(longest, tl.max(lengths, 0)),
+        )
         if step.meta.cu_q is not None or step.room > 0:
             wide = lay(step.wide.starts, index, count, wide, length(step, r, sizes, WIDE))
         if step.meta.cu_q is not None:
@@ -127,6 +146,7 @@ def planner_kernel(step: Step, choices: tl.tensor, prefill: Prefill, sizes: tl.c
     if not sizes.invariant and (narrow % count == 0) & (narrow // count == longest) & (longest > 0):
         share = in_step(share, longest)
     tl.store(step.narrow.starts + count + 1, share)
+    tl.store(step.staged + count, staged)
     tl.store(step.joined + count, step.tokens - skipped)
     tl.store(step.wide.starts + count, wide)
     tl.store(step.wide.starts + count + 1, share_of(wide, step.wide.programs, step.wide, sizes))

@@ -14,6 +14,7 @@ RUN, TOKENS = tl.constexpr(NEIGHBOURS), tl.constexpr(SHARING_TOKENS)
 LEAST_KEYS = tl.constexpr(256)
 LEAST_SAVED = tl.constexpr(1024)
 """A shorter prefix, or one that spares the reading of fewer keys, does not repay its partial results."""
+WAYS = tl.constexpr(9)
 CHUNK = tl.constexpr(1024)
 
 
@@ -47,12 +48,13 @@ def prefixes_kernel(step: Step, choices: tl.tensor, sizes: tl.constexpr) -> None
     agreed, most = tl.where(alike, LEAST, 0), tl.where(alike, most, 0)
     unknown = tl.max(most - agreed, 0)
     while unknown > 0:
-        base, gap = agreed, (most - agreed + 3) // 4
-        for i in tl.static_range(1, 4):
-            probe = base + i * gap
-            agreed = tl.where(same_page(step, me, other, probe - 1, (gap > 0) & (probe <= most)), probe, agreed)
-        most = tl.minimum(most, tl.where(agreed == base + 3 * gap, most, agreed + gap - 1))
-        unknown //= 4
+        base, gap = agreed, (most - agreed + WAYS - 1) // WAYS
+        # Clamped and not masked, because masked loads would wait for one another.
+        probe = tl.minimum(base[:, None] + (1 + tl.arange(0, WAYS - 1))[None, :] * gap[:, None], most[:, None])
+        same = same_page(step, me, tl.where(alike, other, me)[:, None], tl.maximum(probe - 1, 0), True)
+        agreed = tl.maximum(base, tl.max(tl.where(same, probe, 0), 1))
+        most = tl.minimum(most, tl.where(agreed == base + (WAYS - 1) * gap, most, agreed + gap - 1))
+        unknown //= WAYS
 
     # Among n requests, each is spared all but 1/n of the prefix.
     depth, best, spared = tl.max(agreed, 0), 0, 0.0

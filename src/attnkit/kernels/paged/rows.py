@@ -17,8 +17,6 @@ class Tensors(NamedTuple):
     q: Any
     k: Any
     v: Any
-    k_scale: Any
-    v_scale: Any
     tree: Any
     """The draft mask."""
     out: Any
@@ -33,6 +31,7 @@ class Rows(NamedTuple):
     exists: Any
     token: Any
     head: Any
+    kv_head: Any
 
 
 @triton.jit
@@ -45,7 +44,7 @@ def rows_of(
     if KIND == WIDE:
         member = tl.load(step.members + seg.request.member + row // sizes.group, seg.common, 0)
         token = tl.where(seg.common, member, token)
-    return Rows(row, seg.first_row + rows < seg.rows, token, kv_head * sizes.group + row % sizes.group)
+    return Rows(row, seg.first_row + rows < seg.rows, token, kv_head * sizes.group + row % sizes.group, kv_head)
 
 
 @triton.jit
@@ -55,7 +54,9 @@ def seen_by_all(step: Step, seg: Segment, sizes: tl.constexpr, KIND: tl.constexp
     r = seg.request
     first, last = seg.first_row // sizes.group, tl.minimum((seg.first_row + ROWS - 1) // sizes.group, r.q_len - 1)
     stop = tl.minimum(first + r.high, tl.where(r.q_len <= step.drafts, r.kv_len - r.q_len, r.kv_len))
-    return tl.where(seg.common, 0, tl.maximum(last + r.low, seg.first)), tl.where(seg.common, seg.stop, tl.minimum(stop, seg.stop))
+    return tl.where(seg.common, 0, tl.maximum(last + r.low, seg.first)), tl.where(
+        seg.common, seg.stop, tl.minimum(stop, seg.stop)
+    )
 
 
 @triton.jit
@@ -92,18 +93,18 @@ def emit(
     how: Scoring,
     seg: Segment,
     rows: Rows,
-    kv_head: tl.tensor,
     state: tl.tuple,
     columns: tl.tensor,
     V_DIM: tl.constexpr,
 ) -> None:
     """Store some columns of a segment's (maximum, total, sums), as the result or in its slots."""
     top, total, sums = state
-    if x.v_scale is not None:
-        sums *= element(x.v_scale, kv_head)
+    reference, kv_head = top * how.unit, rows.kv_head
+    if how.v_scale is not None:
+        sums *= element(how.v_scale, kv_head)
     wanted = rows.exists[:, None] & (columns < V_DIM)[None, :]
     if seg.slot < 0:
-        factor, lse = finish(top * how.unit, total, how.sinks, rows.head)
+        factor, lse = finish(reference, total, how.sinks, rows.head)
         address = items_of(x.out, row_of(x.out, 0, rows.token, rows.head)[:, None], columns[None, :])
         tl.store(address, normalized(sums, factor), wanted)
         if x.lse is not None:
@@ -111,5 +112,5 @@ def emit(
     else:
         slot = seg.slot + rows.row - seg.first_row
         tl.store(row_of(x.parts.sums, 0, slot, kv_head)[:, None] + columns[None, :], sums, wanted)
-        tl.store(row_of(x.parts.reference, 0, slot, kv_head), top * how.unit, rows.exists)
+        tl.store(row_of(x.parts.reference, 0, slot, kv_head), reference, rows.exists)
         tl.store(row_of(x.parts.total, 0, slot, kv_head), total, rows.exists)

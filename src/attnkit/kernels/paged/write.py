@@ -11,6 +11,7 @@ import triton.language as tl
 from ...hardware import Hardware
 from ...problem import Spec
 from ..addressing import Vector, View, element, items_of, row_of, vector, view
+from ..chaining import follow
 from ..launch import Launch, Number
 from ..program import Program
 from ..sizes import ceil_div, power_of_two
@@ -34,7 +35,10 @@ class Shape(NamedTuple):
 
 def program(specs: dict[str, Spec], latent: bool, target: Hardware) -> Program:
     def side(name: str, store: str) -> Side:
-        new, pages = view(name, specs[name].as_tokens(), hinted=True), view(store, specs[store].as_tokens(), hinted=True)
+        new, pages = (
+            view(name, specs[name].as_tokens(), hinted=True),
+            view(store, specs[store].as_tokens(), hinted=True),
+        )
         return Side(new, pages, vector(specs, f"{name}_scale"))
 
     key, v_dim = specs["key"], specs["v"].shape[2] if "v" in specs else 0
@@ -44,9 +48,11 @@ def program(specs: dict[str, Spec], latent: bool, target: Hardware) -> Program:
     sides = side("k", "key"), side("v", "value") if v_dim else None
     shape = Shape(Number(rows), heads, page_size, Number(pages * page_size))
     # Where the two are the same memory, v is what stays.
-    constants = (height, width, v_dim * latent, dim, v_dim, *FORMATS.get(key.dtype, (0, 0, 0.0)))
+    constants = (height, width, v_dim * latent, dim, v_dim, *FORMATS.get(key.dtype, (0, 0, 0.0)), target.chains)
     arguments = (*sides, vector(specs, "slots"), shape, *map(tl.constexpr, constants))
-    return Program(key.device, [Launch(write_kernel, ceil_div(rows, height), arguments, target, debug=True)], {})
+    return Program(
+        key.device, [Launch(write_kernel, ceil_div(rows, height), arguments, target, chained=True, debug=True)], {}
+    )
 
 
 @triton.jit
@@ -89,7 +95,9 @@ def write_kernel(
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
     LARGEST: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = tl.minimum(row, shape.rows - 1) // shape.heads, row % shape.heads
     slot = element(slots, token)

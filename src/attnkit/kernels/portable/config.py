@@ -90,7 +90,18 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
     align = ALIGNED_KEYS if problem.pairwise_aligned and not problem.packed else 1
-    config = Config(*tile, problem.group, dim, v_dim, width, v_width, align, precision(problem, target), registers, problem.invariant)
+    config = Config(
+        *tile,
+        problem.group,
+        dim,
+        v_dim,
+        width,
+        v_width,
+        align,
+        precision(problem, target),
+        registers,
+        problem.invariant,
+    )
     if target.vendor == "hip":
         config = replace(config, stages=2)
     return [config for config in _shrinking(config) if config.tile_bytes(item) <= target.shared_bytes]

@@ -33,7 +33,9 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     out, lse = problem.specs["out"], problem.specs.get("lse")
 
     # One split writes `out` itself, so its parts are never touched and any address serves.
-    parts, room = slots("parts" if count > 1 else "out", (count * out.shape[0] * (count > 1), *out.shape[1:]), out.device)
+    parts, room = slots(
+        "parts" if count > 1 else "out", (count * out.shape[0] * (count > 1), *out.shape[1:]), out.device
+    )
     tensors = Tensors(
         q=view("q", problem.q, hinted=True),
         k=view("k", problem.k, hinted=True),

@@ -83,17 +83,10 @@ def merging_pairs(specs: tuple[Spec, ...], dtype: torch.dtype, target: Hardware)
 
 
 @triton.jit
-def absorb(state: tl.tuple, part: Part, at: tl.tuple, real: tl.tensor, columns: tl.tensor, DIM: tl.constexpr) -> Any:
-    """Add to each row's (maximum, total, sums) the parts at `at`, which is [row, part] for batch, token and head."""
-    top, total, sums = state
-    reference = tl.load(row_of(part.reference, *at), real, float("-inf"))
-    address = items_of(part.sums, row_of(part.sums, *at)[:, :, None], columns[None, None, :])
-    x = tl.load(address, real[:, :, None] & (columns < DIM)[None, None, :], 0.0)
-    weight = 1.0 if part.total is None else tl.load(row_of(part.total, *at), real, 0.0)
-    e, top, fade = online(reference, top, 1.0)
-    # An empty part is the identity, whatever its output holds.
-    x = tl.where(reference[:, :, None] == float("-inf"), 0.0, x.to(tl.float32))
-    return top, total * fade + tl.sum(e * weight, 1), sums * fade[:, None] + tl.sum(e[:, :, None] * x, 1)
+def absorb(state: tl.tuple, reference: tl.tensor, total: tl.tensor, sums: tl.tensor) -> Any:
+    """Add parts, as [row, part] and [row, part, column], to each row's (maximum, total, sums)."""
+    e, top, fade = online(reference, state[0], 1.0)
+    return top, state[1] * fade + tl.sum(e * total, 1), state[2] * fade[:, None] + tl.sum(e[:, :, None] * sums, 1)
 
 
 @triton.jit
@@ -123,7 +116,13 @@ def merge_kernel(
             copy = first + tl.arange(0, BLOCK)[None, :]
             at = (copy * shape.size + batch[:, None], token[:, None], head[:, None])
             real = exists[:, None] & (copy < shape.copies)
-            top, total, sums = absorb((top, total, sums), parts[i], at, real, columns, DIM)
+            reference = tl.load(row_of(parts[i].reference, *at), real, float("-inf"))
+            address = items_of(parts[i].sums, row_of(parts[i].sums, *at)[:, :, None], columns[None, None, :])
+            x = tl.load(address, real[:, :, None] & (columns < DIM)[None, None, :], 0.0)
+            own = 1.0 if parts[i].total is None else tl.load(row_of(parts[i].total, *at), real, 0.0)
+            # An empty part is the identity, whatever its output holds.
+            x = tl.where(reference[:, :, None] == float("-inf"), 0.0, x.to(tl.float32))
+            top, total, sums = absorb((top, total, sums), reference, own, x)
 
     factor, merged = finish(top, total, sinks, head)
     address = items_of(out, row_of(out, batch, token, head)[:, None], columns[None, :])

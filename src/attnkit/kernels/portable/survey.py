@@ -41,6 +41,7 @@ class Planned(NamedTuple):
     q_lens: Any
     kind: Any
     """Theirs."""
+    k_starts: Any
     blocks: Any
     """The address of the number of processors that it should use."""
 
@@ -54,12 +55,18 @@ class Survey(NamedTuple):
 def metadata(problem: Problem) -> Metadata:
     def distance(keys: int) -> Number | int:
         """The default offset is within 2**30, so its sums fit 32 bits."""
-        return min(keys, (1 << 30) - 1) if problem.q_offset is None and "q_offset" not in problem.specs else Number(keys)
+        return (
+            min(keys, (1 << 30) - 1) if problem.q_offset is None and "q_offset" not in problem.specs else Number(keys)
+        )
 
     return Metadata(
         problem.sequences,
         problem.key_capacity,
-        *(vector(problem.specs, name) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "kv_lens", "q_offset")),
+        cu_q=vector(problem.specs, "cu_seqlens_q"),
+        cu_k=vector(problem.specs, "cu_seqlens_k"),
+        q_lens=vector(problem.specs, "q_lens"),
+        kv_lens=vector(problem.specs, "kv_lens"),
+        q_offsets=vector(problem.specs, "q_offset"),
         q_offset=None if problem.q_offset is None else Number(problem.q_offset),
         left=distance(problem.left),
         right=distance(problem.right),
@@ -94,7 +101,10 @@ def survey(
         metadata(problem),
         batch,
         planned,
-        *map(tl.constexpr, (*(tile or (0, 0)), ALIGNED_KEYS if problem.pairwise_aligned else 1, planned and target.chains)),
+        *map(
+            tl.constexpr,
+            (*(tile or (0, 0)), ALIGNED_KEYS if problem.pairwise_aligned else 1, planned and target.chains),
+        ),
     )
     launch = Launch(survey_kernel, count, arguments, target, chained=problem.paged, num_warps=4, debug=True)
     return Survey(batch, [launch], {"tables": Spec.new((used,), torch.int32, problem.q.device)})
@@ -102,13 +112,20 @@ def survey(
 
 @triton.jit
 def survey_kernel(
-    meta: Metadata, batch: Batch, planned: Planned, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGN: tl.constexpr, CHAINED: tl.constexpr
+    meta: Metadata,
+    batch: Batch,
+    planned: Planned,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
     index = tl.program_id(0)
     q_start, rows, q_len, k_start, first, end, low, high, holes = measure(meta, index, batch.q_size, batch.k_size)
     if planned is not None:
-        rows, k_start = planned_rows(planned, index, meta.sequences), index
+        rows = planned_rows(planned, index, meta.sequences)
+        k_start = element(planned.k_starts, tl.minimum(index, meta.sequences - 1))
         tl.device_assert((rows == 0) | (rows == q_len), "the plan is stale: refresh it after offsets change")
     if meta.key_mask is not None:
         mask = row_of(meta.key_mask, index, index * 0, index * 0)
@@ -217,7 +234,9 @@ def pack_mask(
 
 
 @triton.jit
-def list_tiles(meta: Metadata, batch: Batch, planned: Planned, index: tl.tensor, rows: tl.tensor, TILE_ROWS: tl.constexpr) -> None:
+def list_tiles(
+    meta: Metadata, batch: Batch, planned: Planned, index: tl.tensor, rows: tl.tensor, TILE_ROWS: tl.constexpr
+) -> None:
     """Put this sequence's tiles after those of all longer ones, so that short tiles even out the finish."""
     tiles = tl.cdiv(rows, TILE_ROWS)
     is_tail = index == meta.sequences

@@ -1,0 +1,53 @@
+"""Copies the keys and values of long prefill out of pages that its kernel cannot read, such as FP8 or tiny ones.
+
+Prefill reads each key once for every tile of rows, so one more copy costs little. FP8 is widened but not scaled,
+which keeps it exact.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from ..addressing import View, row_of
+from ..chaining import follow
+from .attention import PROBED
+from .config import STAGED_KEYS
+from .jobs import Request, Step, cdiv, request, search
+from .pages import key_rows, load_part, pages_of
+
+KEYS = tl.constexpr(STAGED_KEYS)
+
+
+@triton.jit
+def staged_blocks(r: Request) -> tuple[tl.tensor, tl.tensor]:
+    """The first block of keys that a request's rows see, and how many there are from there to its end."""
+    first = tl.maximum(r.low, 0) // KEYS
+    return first, cdiv(r.kv_len, KEYS) - first
+
+
+@triton.jit
+def staging_kernel(
+    sources: tl.tuple, targets: tl.tuple, step: Step, kv_heads: tl.tensor, sizes: tl.constexpr, tile: tl.constexpr
+) -> None:
+    follow(sizes.chained)
+    count, probes = step.meta.sequences, tl.arange(0, PROBED)
+    before = tl.load(step.staged + tl.minimum(probes * step.stride, count))
+    for unit in range(tl.program_id(0), tl.load(step.staged + count) * kv_heads, tl.num_programs(0)):
+        block, head = unit // kv_heads, unit % kv_heads
+        index, start = search(step.staged, step, probes, before, block)
+        r = request(step, index, sizes)
+        key = (staged_blocks(r)[0] + block - start) * KEYS + tl.arange(0, KEYS)
+        page = pages_of(step.table, index, key, r.kv_len, sizes.page_size)
+        for i in tl.static_range(2):
+            at = key_rows(sources[i], step.table, page, key, head, sizes.page_size)
+            x = load_part(
+                sources[i], at, (key >= r.low) & (key < r.kv_len), 0, tile.v_width, tile.v_dim if i else tile.dim, tile
+            )
+            store(targets[i], x[0], block * KEYS, head, tile.v_dim if i else tile.dim)
+
+
+@triton.jit
+def store(target: View, x: tl.tensor, first: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> None:
+    columns = tl.arange(0, x.shape[1])[None, :]
+    tl.store(row_of(target, 0, first + tl.arange(0, KEYS), head)[:, None] + columns, x.to(tl.float32), columns < DIM)
