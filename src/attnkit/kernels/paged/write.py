@@ -106,6 +106,6 @@ def write_kernel(
     for first in tl.static_range(0, max(DIM, V_DIM), WIDTH):
         columns = first + tl.arange(0, WIDTH)
         copy(k, at, kept, columns, (columns >= K_FROM) & (columns < DIM), (MANTISSA, BIAS, LARGEST))
-        if v is not None:
+        if V_DIM > 0:
             copy(v, at, kept, columns, columns < V_DIM, (MANTISSA, BIAS, LARGEST))
     tl.device_assert((slot >= -1) & (slot < shape.slots), "slots must be -1, or lie within the cache")
