@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from attnkit import cli
-from attnkit.bench.measure import measure
+from attnkit.bench.measure import measure, measure_step
 from attnkit.bench.peers import sdpa
+from attnkit.bench.serving import Step
 from attnkit.bench.timing import Method
 from attnkit.bench.workloads import SHAPES, Workload
+from attnkit.hardware import default_device
 
 QUICK = ["--rounds", "1", "--burst-ms", "1"]
 CPU = torch.device("cpu")
@@ -45,6 +47,20 @@ def test_bench_a_shape_of_your_own(tmp_path, capsys, flags, name):
     assert (tmp_path / "new" / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("q_len", [1, 5])
+def test_bench_a_paged_step(tmp_path, q_len):
+    flags = f"--seq 3000 --q-len {q_len} --batch 3 --page-size 16 --heads 8 --kv-heads 4 --output {tmp_path}"
+    cli.main(["bench", *flags.split(), *QUICK])
+    (row,) = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert row["microseconds"].keys() >= {"attnkit", "attnkit planned"} and max(row["errors"].values()) < 4e-3
+    assert not str(row["best_peer"]).startswith("attnkit")
+
+
+def test_bench_planning():
+    result = measure_step(Step(((2, 1, 300),), planning=True), default_device(), Method(rounds=1, burst_ms=1))
+    assert result.microseconds.keys() >= {"attnkit", "attnkit in a graph"}
+
+
 def test_bench_a_named_suite(tmp_path):
     cli.main(["bench", "small", *QUICK, "--output", str(tmp_path)])
     rows = json.loads((tmp_path / "bench.json").read_text())["results"]
@@ -57,6 +73,7 @@ def test_bench_a_named_suite(tmp_path):
         ("nope", "unknown suite 'nope'; the suites are long"),
         ("--heads 4", "needs --seq"),
         ("small --seq 8", "no suite's name"),
+        ("--seq 8 --page-size 4 --shortest 2", "--page-size goes with"),
         ("--seq 0", "positive whole number"),
         ("--seq 8 --shortest 9", "at most --seq"),
         ("--seq 8 --heads 3 --kv-heads 2", "multiple of k's"),

@@ -169,16 +169,23 @@ def test_each_call_sees_what_the_last_one_wrote(kernel, q_lens):
     """The kernels of a call overlap, and so do those of two calls. A graph leaves no gap between them."""
     s = step(kernel, [3000, 900, 2000], q_lens, heads=8, kv_heads=8, dim=128)
     slots = torch.cat([page * 16 + offset for page, offset in map(s.places, range(3))])[-len(s.q) :]
-    first, saved = s.q, s.cache.value.clone()
+    first, saved = s.q, (s.cache.key.clone(), s.cache.value.clone())
+    plan = s.plan(causal=True)
 
     def chain(pause):
         s.q = first
-        s.cache.value.copy_(saved)
+        s.cache.key.copy_(saved[0])
+        s.cache.value.copy_(saved[1])
         for i in range(12):
-            s.q = s(causal=True, scale=3.0)[0]
+            if i % 4 == 1:
+                s.lens[:2] += {1: -300, 5: 100, 9: 200}[i]
+                plan.refresh()
+                pause()
+            s.q = s(causal=True, scale=3.0, plan=plan if i % 2 else None)[0]
             pause()
             if i % 3 == 0:
-                s.cache.write(first, s.q, slots)
+                s.cache.write(s.q, first, slots)
+                pause()
         return s.q
 
     want = chain(torch.cuda.synchronize)

@@ -23,7 +23,8 @@ def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, a
     device = torch.device("cuda", 0)
     if sequences:
         options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], Spec.new((sequences + 1,), torch.int32, device))
-    q, k = Spec.new(q, dtype, device)._replace(aligned=aligned), Spec.new(k or q, dtype, device)
+    k = k if isinstance(k, Spec) else Spec.new(k or q, dtype, device)
+    q = Spec.new(q, dtype, device)._replace(aligned=aligned)
     return selection.choose(describe({"q": q, "k": k, "v": k, **options}))
 
 
@@ -52,6 +53,33 @@ def test_choices_on_cards_that_are_not_here(monkeypatch, card, call, backend, wh
     assert explanation.backend == backend
     assert explanation.rejected.keys() == attnkit.backends().keys() - {backend}
     assert why_not_hopper is None or why_not_hopper in explanation.rejected["hopper"]
+
+
+@pytest.mark.parametrize(
+    ("card", "dtypes", "backend"),
+    [
+        (H100, (torch.bfloat16, torch.bfloat16), "hopper"),
+        (H100, (torch.float16, torch.float8_e4m3fn), "hopper"),
+        (H100, (torch.float32, torch.float32), "triton"),
+        (H100, (torch.float32, torch.float8_e4m3fn), "torch"),
+        (A100, (torch.bfloat16, torch.float8_e4m3fn), "triton"),
+    ],
+)
+def test_choices_for_a_paged_call(monkeypatch, card, dtypes, backend):
+    device = torch.device("cuda", 0)
+    pages, table = Spec.new((9, 16, 1, 576), dtypes[1], device), Spec.new((4, 2), torch.int32, device)
+    paged = {"v": pages, "page_table": table, "kv_lens": table.arranged(0), "aliased": False}
+    assert choice(monkeypatch, card, (4, 16, 576), pages, dtypes[0], **paged).backend == backend
+
+
+def test_explain_takes_each_entry_points_arguments():
+    q, offsets = torch.randn(3, 2, 8), torch.tensor([0, 3])
+    cache = attnkit.PagedKVCache.allocate(2, 4, 2, 8, dtype=torch.float32)
+    table, lens = torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, dtype=torch.int32)
+    assert attnkit.explain(q, q, q, offsets, offsets, 3, 3).backend == "torch"
+    assert attnkit.explain(q, cache, table, lens) == attnkit.explain(q, cache, page_table=table, kv_lens=lens)
+    with pytest.raises(TypeError, match="unknown option 'is_causal'"):
+        attnkit.explain(q, cache, table, lens, is_causal=True)
 
 
 def test_a_key_padding_mask_stays_on_the_fast_path(monkeypatch):

@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -15,7 +15,7 @@ from ..cache import PagedKVCache
 from .accuracy import Sample, StepSample
 from .peers import Call, ours, peers
 from .serving import Step
-from .serving_peers import Planned, own_ways, serving_peers
+from .serving_peers import GRAPHED, Planned, own_ways, serving_peers
 from .timing import Method, race
 from .workloads import Inputs, Workload
 
@@ -83,11 +83,11 @@ def measure_step(step: Step, device: torch.device, method: Method, backend: str 
     x = step.inputs(device)
     sample, layers = StepSample(x), range(len(x.layers))
     ways = {OURS + suffix: way for suffix, way in own_ways(x, backend).items()}
-    errors, left_out = {name: sample.error(way.run(0)) for name, way in ways.items()}, dict[str, str]()
+    errors, left_out = {name: sample.error(way.output()) for name, way in ways.items()}, dict[str, str]()
     for name, prepare in serving_peers(x).items():
         with _excused(name, left_out):
             way = prepare(x)
-            errors[name], ways[name] = sample.error(way.run(0)), way
+            errors[name], ways[name] = sample.error(way.output()), way
 
     def each_layer(way: Planned) -> None:
         for layer in layers:
@@ -96,9 +96,8 @@ def measure_step(step: Step, device: torch.device, method: Method, backend: str 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if step.planning:
-            times = race(
-                {name: way.plan for name, way in ways.items() if way.plan}, device, replace(method, eager=True)
-            )
+            plans = {name + suffix: plan for name, way in ways.items() for suffix, plan in way.plans}
+            times = race(plans, device, method, uncapturable=plans.keys() - {OURS + GRAPHED})
         else:
             calls = {name: functools.partial(each_layer, way) for name, way in ways.items()}
             times = {name: time / len(layers) for name, time in race(calls, device, method).items()}

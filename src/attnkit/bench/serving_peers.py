@@ -1,4 +1,4 @@
-"""attnkit's and FlashInfer's ways to run a step over a paged cache. Its are planned beforehand, and told all."""
+"""Ways to run a step over a paged cache. FlashInfer's are planned beforehand, and told all that they can use."""
 
 from __future__ import annotations
 
@@ -10,19 +10,26 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..api import attention, paged_attention, plan
 from ..cache import PagedKVCache
 from .serving import Served
 
+GRAPHED = " in a graph"
 DENSE_FROM = 1024
 """Prefill of this many tokens is also timed as a dense call, which shows what the pages cost."""
 
 
 class Planned(NamedTuple):
-    run: Callable[[int], Tensor]
-    """Takes a layer's number."""
-    plan: Callable[[], object] | None = None
+    run: Callable[[int], Tensor | tuple[Tensor, ...]]
+    """Takes a layer's number. The output may come in parts, to be joined."""
+    plans: tuple[tuple[str, Callable[[], object]], ...] = ()
+    """Its ways to plan, by the ends of their names."""
+
+    def output(self) -> Tensor:
+        out = self.run(0)
+        return out if isinstance(out, Tensor) else torch.cat(out)
 
 
 def own_ways(x: Served, backend: str) -> dict[str, Planned]:
@@ -34,7 +41,10 @@ def own_ways(x: Served, backend: str) -> dict[str, Planned]:
     def way(**more: Any) -> Callable[[int], Tensor]:
         return lambda layer: paged_attention(x.q, caches[layer], x.page_table, x.kv_lens, **options, **more)
 
-    ways = {"": Planned(way(), shared.refresh), " planned": Planned(way(plan=shared))}
+    ways = {
+        "": Planned(way(), (("", shared.refresh), (GRAPHED, shared.refresh))),
+        " planned": Planned(way(plan=shared)),
+    }
     if x.q.is_cuda and backend != "torch":
         ways[" invariant"] = Planned(way(batch_invariant=True))
     (count, new, _), *others = x.step.requests
@@ -49,22 +59,27 @@ def _workspace(x: Served) -> Tensor:
 
 
 def _listed(x: Served, table: Tensor, lens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Offsets into a flat list of pages, that list, and each last page's length. Its planner reads the host."""
+    """Offsets into a flat list of pages, that list, and each last page's length."""
     size = x.step.page_size
     used = torch.arange(table.shape[1], device=table.device) * size < lens[:, None]
-    return F.pad(used.sum(1).cumsum(0), (1, 0)).int().cpu(), table[used], ((lens - 1) % size + 1).cpu()
+    return F.pad(used.sum(1).cumsum(0), (1, 0)).int(), table[used], (lens - 1) % size + 1
 
 
 def _offsets(x: Served) -> Tensor:
-    return torch.arange(len(x.q) + 1, dtype=torch.int32) if x.offsets is None else x.offsets.cpu()
+    return torch.arange(len(x.q) + 1, dtype=torch.int32, device=x.q.device) if x.offsets is None else x.offsets
 
 
 def _planned(x: Served, wrapper: Any, *arguments: Any, **options: Any) -> Planned:
     options |= {"q_data_type": x.q.dtype, "kv_data_type": x.layers[0][0].dtype}
     prepare = functools.partial(wrapper.plan, *arguments, **options)
+    # Its planner works on the host, so it is faster if the metadata is there already.
+    on_host = functools.partial(wrapper.plan, *tree_map_only(Tensor, Tensor.cpu, arguments), **options)
+    plans = (("", prepare), (" on host", on_host)) if x.step.planning else ()
+    for _, each in plans:
+        each()
     prepare()
     scales = {"k_scale": x.scale, "v_scale": x.scale} if x.scale else {}
-    return Planned(lambda layer: wrapper.run(x.q, x.layers[layer], **scales), prepare)
+    return Planned(lambda layer: wrapper.run(x.q, x.layers[layer], **scales), plans)
 
 
 def _shape(x: Served) -> tuple[int, int, int, int]:
@@ -90,9 +105,9 @@ def balanced(x: Served) -> Planned:
 
     heads, kv_heads, dim, page_size = _shape(x)
     pages = _listed(x, x.page_table, x.kv_lens)[:2]
-    arguments = (_offsets(x), *pages, x.kv_lens.cpu(), heads, kv_heads, dim, dim, page_size)
-    run, prepare = _planned(x, flashinfer.BatchAttention(), *arguments, causal=x.offsets is not None)
-    return Planned(lambda layer: run(layer)[0], prepare)
+    arguments = (_offsets(x), *pages, x.kv_lens, heads, kv_heads, dim, dim, page_size)
+    run, plans = _planned(x, flashinfer.BatchAttention(), *arguments, causal=x.offsets is not None)
+    return Planned(lambda layer: run(layer)[0], plans)
 
 
 def xqa(x: Served) -> Planned:
@@ -111,6 +126,29 @@ def cascade(x: Served) -> Planned:
     rest = _listed(x, x.page_table[:, shared // x.step.page_size :], x.kv_lens - shared)
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(x))
     return _planned(x, wrapper, [rows[[0, -1]], rows], *zip(prefix, rest, strict=True), *_shape(x))
+
+
+def _apart(x: Served) -> tuple[Served, Served]:
+    """A step's first request, which is its prefill, and the rest, which decode."""
+    new = x.step.requests[0][1]
+    rows = torch.tensor([0, new], dtype=torch.int32, device=x.q.device)
+    first = x._replace(q=x.q[:new], page_table=x.page_table[:1], kv_lens=x.kv_lens[:1], offsets=rows)
+    return first, x._replace(q=x.q[new:], page_table=x.page_table[1:], kv_lens=x.kv_lens[1:], offsets=None)
+
+
+def two_calls(x: Served) -> Planned:
+    first, rest = _apart(x)
+    runs: list[Any] = [prefill("fa3", first).run, decode(rest).run]
+    return Planned(lambda layer: tuple(run(layer) for run in runs))
+
+
+def pod(x: Served) -> Planned:
+    import flashinfer
+
+    parts, wrapper = _apart(x), flashinfer.BatchPODWithPagedKVCacheWrapper(_workspace(x))
+    lists = [each for part in parts for each in (_offsets(part), *_listed(part, part.page_table, part.kv_lens))]
+    wrapper.plan(*lists, *_shape(x), q_data_type=x.q.dtype, kv_data_type=x.q.dtype)
+    return Planned(lambda i: wrapper.run(parts[0].q, x.layers[i], parts[1].q, x.layers[i], causal_p=True))
 
 
 def latent(backend: str, x: Served) -> Planned:
@@ -137,6 +175,8 @@ def serving_peers(x: Served) -> dict[str, Callable[[Served], Planned]]:
         found = {"decode": decode, "xqa": xqa}
     if x.scale is None:
         found["balanced"] = balanced
+    if x.offsets is not None and len(x.step.requests) > 1:
+        found |= {"two calls": two_calls, "pod": pod}
     if x.step.shared:
         found["cascade"] = cascade
     return found

@@ -8,7 +8,7 @@ drops the blocks that nobody reads, and prefill takes one request at a time to t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from .softmax import Running, finite
 from .spans import Span, bias_and_mask, cut
 
 BLOCK_KEYS = 128
-GATHERED = {True: 1 << 21, False: 1 << 25}
+HELD, HELD_ON_HOST = 1 << 25, 1 << 21
 """Elements of K, or scores, that are held at once: on the host, few enough to stay in its cache."""
 
 
@@ -89,7 +89,7 @@ def requests(problem: Problem, tensors: Tensors) -> Iterator[Span]:
 def attend_listed(problem: Problem, tensors: Tensors, outputs: list[Tensor]) -> None:
     """Write `out` and `lse`, which are [1, token, head, item]."""
     q, each = tensors["q"], Requests.of(problem, tensors)
-    (tokens, heads, dim), count, device = q.shape, problem.sequences, q.device
+    (tokens, heads, _), count, device = q.shape, problem.sequences, q.device
     # A tile is some tokens of one request. `query` counts them within it.
     if "cu_seqlens_q" in tensors:
         height = min(power_of_two(ceil_div(tokens, count)), 128)
@@ -106,17 +106,11 @@ def attend_listed(problem: Problem, tensors: Tensors, outputs: list[Tensor]) -> 
     hi = torch.minimum(query + offset + problem.right + 1, kv_len).masked_fill(query >= q_len, 0)
     first, end = lo[:, :1], hi.amax(1, keepdim=True)
 
-    width = min(BLOCK_KEYS, problem.key_size)
-    blocks = ceil_div(min(problem.key_size, problem.left + problem.right + height), width)
-    if spans.on_host(problem):
-        entries = (first + torch.arange(blocks) * width < end).flatten().nonzero()[:, 0]
-    else:
-        entries = torch.arange(len(owner) * blocks, device=device)
+    width, blocks, chunks = _flat_list(problem, first, end, height)
     dtype = torch.promote_types(q.dtype, torch.float32)
     sums, total = (q.new_zeros(len(owner), heads, height, n, dtype=dtype) for n in (problem.v.shape[3], 1))
     state = Running(sums, torch.full_like(total, -math.inf), total)
-    each_entry = max(width * problem.k.shape[2] * dim, heads * height * max(width, dim))
-    for entry in entries.split(max(GATHERED[spans.on_host(problem)] // each_entry, 1)) if len(entries) else ():
+    for entry in chunks:
         tile = entry // blocks
         key = first[tile] + (entry % blocks * width)[:, None] + torch.arange(width, device=device)
         seen = (key[:, None] >= lo[tile, :, None]) & (key[:, None] < hi[tile, :, None])
@@ -143,6 +137,22 @@ def attend_listed(problem: Problem, tensors: Tensors, outputs: list[Tensor]) -> 
         padded = torch.cat([output[0], output[0, :1]])
         padded[place] = value.transpose(1, 2).flatten(0, 1).to(output.dtype)
         output[0] = padded[:tokens]
+
+
+def _flat_list(problem: Problem, first: Tensor, end: Tensor, height: int) -> tuple[int, int, Sequence[Tensor]]:
+    """The keys of a block, the blocks of a tile, and the entries (tile * blocks + block), a chunk at a time."""
+    _, _, heads, dim = problem.q.shape
+    reach = min(problem.key_size, problem.left + problem.right + height)
+    each_key, tiles = max(problem.k.shape[2] * dim, heads * height), len(first)
+    held = HELD_ON_HOST if spans.on_host(problem) else HELD
+    width = min(BLOCK_KEYS if spans.on_host(problem) else max(held // (tiles * each_key), BLOCK_KEYS), reach)
+    blocks, most = ceil_div(reach, width), max(held // max(width * each_key, heads * height * dim), 1)
+    if spans.on_host(problem):
+        live = (first + torch.arange(blocks) * width < end).flatten().nonzero()[:, 0]
+        return width, blocks, live.split(most) if len(live) else ()
+    # No chunk holds a tile twice, since a device would add the two in any order.
+    entries = torch.arange(tiles * blocks, device=first.device).view(tiles, blocks)
+    return width, blocks, [chunk for block in entries.T for chunk in block.split(most)]
 
 
 def _pairs(x: Tensor, tokens: int, token: Tensor, key: Tensor) -> Tensor:

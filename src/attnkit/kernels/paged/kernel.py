@@ -31,7 +31,6 @@ from .prefixes import prefixes_kernel
 from .rows import Tensors
 from .staging import staging_kernel
 
-EARLY = True
 JOINED_AT_ONCE = 1024
 """Partial sums that a program of `finish` holds."""
 PREFILL_RATE, DECODE_RATE, WIDE_RATE = 4.6e12, 37e9, 2.6e12
@@ -106,7 +105,7 @@ class Binding:
         if self.long and plan.has_long:
             prefill = self._prefill(self.long, x, step)
             launches, buffers = launches + prefill.launches, buffers | prefill.buffers
-        launches.append(self._attention(x, step, NARROW, beside=plan.has_long, early=EARLY and not launches))
+        launches.append(self._attention(x, step, NARROW, beside=plan.has_long, early=not launches))
         if plan.has_wide or problem.sequences > 1:
             (launches if plan.has_wide else spares).append(self._attention(x, step, WIDE, beside=True, early=False))
         launches.append(self._finish(x, step))
