@@ -72,7 +72,8 @@ def varlen_attention(
     Returns:
         `[q_tokens, heads, v_dim]` in q's dtype, or `(out, lse)` with `return_lse=True`.
     """
-    check_names(options)
+    # The checks of a packed batch have a better message for these two.
+    check_names([name for name in options if name not in ("q_lens", "kv_lens")])
     _check_hints(max_seqlen_q, max_seqlen_k)
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a torch.Tensor; got None (dense batches go to attention)")

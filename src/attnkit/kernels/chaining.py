@@ -31,10 +31,10 @@ def follow(CHAINED: tl.constexpr) -> None:
 
 @triton.jit
 def enter(beside: tl.tensor, peeked: tl.tensor, CHAINED: tl.constexpr) -> None:
-    """A kernel that has `peeked` at its inputs before waiting drops them from L1."""
+    """A kernel that does not wait, or has `peeked` at its inputs before it did, first drops what L1 holds."""
     if beside == 0:
         wait(CHAINED)
-    if CHAINED and peeked != 0:
+    if CHAINED and (beside != 0) | (peeked != 0):
         tl.inline_asm_elementwise("fence.acquire.gpu; // $0", "=r", [], tl.int32, False, 1)
     release(CHAINED)
 

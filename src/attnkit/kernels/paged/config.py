@@ -79,9 +79,7 @@ class Queue:
     programs: int
     """Shares."""
     overhead: int
-    """Blocks that take as long as starting and finishing a tile."""
-    least: int
-    """Blocks in the smallest share."""
+    """Blocks that take as long as starting and finishing a tile. No share is smaller."""
     slot_rows: int
     """Rows of workspace for each part of a tile that is cut."""
     slots: int
@@ -133,17 +131,22 @@ def narrow_height(problem: Problem, tallest: int) -> int:
     return min(padded(problem.group if problem.invariant or drafted > tallest else drafted), tallest)
 
 
+def _parts(dim: int, latent: int | None, fp8: bool) -> tuple[int, ...]:
+    """Shapes are powers of two, so 96 is held as 64 and 32."""
+    if latent:
+        return (latent, padded(dim - latent)) if dim > latent else (latent,)
+    if dim > WIDEST:
+        return ()
+    half = padded(dim) // 2
+    return (half, dim - half) if dim - half == padded(dim - half) < half and not fp8 else (padded(dim),)
+
+
 def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     """For narrow jobs, such as decoding, and for wide ones."""
     dim, v_dim, single = problem.q.shape[3], problem.v.shape[3], problem.q.dtype == torch.float32
     fp8 = dict(zip(FP8, ("e4m3", "e5m2"), strict=True)).get(problem.k.dtype)
     latent = problem.latent and v_dim == padded(v_dim) and not single
-    head = v_dim if latent else padded(dim) // 2
-    if latent or (dim - head == padded(dim - head) < head and not fp8):
-        parts: tuple[int, ...] = (head, padded(dim - head)) if dim > head else (head,)
-    else:
-        parts = (padded(dim),) if dim <= WIDEST else ()
-    parts = parts if latent or dim <= WIDEST else ()
+    parts = _parts(dim, v_dim if latent else None, bool(fp8))
     v_width = v_dim if latent else min(padded(v_dim), WIDEST)
     whole = problem.k.vectorized and problem.v.vectorized and dim % 16 == v_dim % 16 == 0
     paired = bool(fp8 and parts) and whole and min(*parts, v_width) >= 32
@@ -179,11 +182,11 @@ def shrinking(tile: Tile) -> Iterator[Tile]:
     yield replace(tile, parts=(), latent=False, paired=False)
 
 
-def staged_blocks(problem: Problem) -> int:
-    """The room for `staging`."""
+def staged_blocks(problem: Problem, least: int) -> int:
+    """The room for `staging`, if a long prefill has at `least` so many tokens."""
     (_, tokens, _, dim), (pages, page_size, kv_heads, v_dim) = problem.q.shape, problem.v.shape
     allowed = max(STAGED_BYTES // (2 * kv_heads * (dim + v_dim)), tokens)
-    long = min(problem.sequences, ceil_div(tokens, 96))
+    long = min(problem.sequences, tokens // least)
     return min(allowed, pages * page_size, long * problem.key_size) // STAGED_KEYS + long
 
 
@@ -205,7 +208,7 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         programs = min(
             max(waves * tile.resident * target.processors // lanes, 1), most_tiles * (most_blocks + overhead)
         )
-        return Queue(lanes, programs, overhead, overhead, rows, 2 * programs * (programs > 1))
+        return Queue(lanes, programs, overhead, rows, 2 * programs * (programs > 1))
 
     rows = min(narrow_rows, (tokens if ragged else 1) * group)
     # Beside a long prefill only some processors are free, and finer shares follow them as the rest come free.
@@ -220,14 +223,5 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         few = replace(few, programs=min(few.programs, slots), overhead=0, slots=slots)
         many = replace(many, programs=ceil_div(tokens * group, wide.rows), overhead=0, slots=0)
     has_wide = bool(members) or (ragged and tokens * group > narrow_rows)
-    return Layout(
-        sizes,
-        few,
-        many if has_wide else replace(many, slots=0),
-        requests,
-        members,
-        has_wide,
-        has_long,
-        grain,
-        most_parts,
-    )
+    many = many if has_wide else replace(many, slots=0)
+    return Layout(sizes, few, many, requests, members, has_wide, has_long, grain, most_parts)

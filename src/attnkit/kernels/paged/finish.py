@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..addressing import Vector, items_of, row_of
-from ..chaining import release, wait
+from ..chaining import enter, wait
 from ..portable.merge import absorb
 from ..softmax import finish, normalized
 from .config import PROBES
@@ -142,7 +142,7 @@ def finish_kernel(
     DIM: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
-    release(sizes.chained)
+    enter(1, 0, sizes.chained)
     if tl.program_id(0) < grid.checkers:
         check(step, grid.checkers, sizes)
     else:

@@ -45,7 +45,6 @@ class Line(NamedTuple):
     starts: Any
     """The blocks before each request, then their total, then the blocks in a share."""
     overhead: Any
-    least: Any
     programs: Any
     first_slot: Any
     slot_rows: Any
@@ -174,7 +173,7 @@ def length(step: Step, r: Request, sizes: tl.constexpr, KIND: tl.constexpr) -> t
 @triton.jit
 def share_of(total: tl.tensor, programs: tl.tensor, line: Line, sizes: tl.constexpr) -> tl.tensor:
     """When the batch must not matter, each block is a segment."""
-    return total * 0 + 1 if sizes.invariant else tl.maximum(cdiv(total, programs), line.least)
+    return total * 0 + 1 if sizes.invariant else tl.maximum(cdiv(total, programs), line.overhead)
 
 
 @triton.jit

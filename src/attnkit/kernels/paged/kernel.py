@@ -45,6 +45,11 @@ class Long(NamedTuple):
     """Whether it needs its keys and values copied out of their pages first."""
     program: Callable[[Problem, Hardware, Planned], Program]
 
+    @property
+    def least(self) -> int:
+        """The fewest tokens that fill its tiles well enough."""
+        return 3 * self.rows // 4 + 1
+
 
 class Kernel(NamedTuple):
     """One that works through a line of jobs."""
@@ -63,14 +68,17 @@ class Engines(NamedTuple):
 
 
 class Binding:
+    """`division` is all that a plan and a call that uses it must agree on."""
+
     def __init__(self, problem: Problem, target: Hardware, engines: Engines) -> None:
         self.problem, self.target = problem, target
         narrow, wide = map(Kernel, tiles(problem, target))
         self.narrow, self.wide = engines.narrow or narrow, engines.wide or wide
         self.long = engines.long if "cu_seqlens_q" in problem.specs else None
-        has_long = self.long is not None and 4 * problem.q.shape[1] > 3 * self.long.rows
+        has_long = self.long is not None and problem.q.shape[1] >= self.long.least
         self.layout = plan = layout(problem, target, self.narrow.tile, self.wide.tile, has_long)
-        self.division = plan, self.long and (self.long.rows, self.long.staged and staged_blocks(problem))
+        self._staged = staged_blocks(problem, self.long.least) if self.long and self.long.staged else 0
+        self.division = plan, self.long and self.long.rows, self._staged
         self._tables, used = {}, 0
         for name, words in plan.tables.items():
             self._tables[name] = Pointer("plan", torch.int32, offset=used)
@@ -122,7 +130,7 @@ class Binding:
         problem, plan = self.problem, self.layout
 
         def line(name: str, queue: Queue, first_slot: int) -> Line:
-            return Line(self._tables[name], queue.overhead, queue.least, queue.programs, first_slot, queue.slot_rows)
+            return Line(self._tables[name], queue.overhead, queue.programs, first_slot, queue.slot_rows)
 
         stride = 1
         while stride * PROBES < problem.sequences:
@@ -155,10 +163,14 @@ class Binding:
             narrow_cost = plan.narrow.lanes * narrow.keys * width * problem.k.dtype.itemsize / DECODE_RATE
             wide_cost = plan.wide.lanes * wide.keys * 2 * wide.rows * width / WIDE_RATE
             alone = max(narrow.resident * self.target.processors // plan.narrow.lanes, 1)
-            room = staged_blocks(problem) if self.long.staged else 0
-            costs = (narrow_cost / unit, wide_cost / unit, room, min(alone, plan.narrow.programs))
+            costs = (narrow_cost / unit, wide_cost / unit, self._staged, min(alone, plan.narrow.programs))
             prefill = Prefill(
-                self.long.rows, problem.q.shape[2], self.target.processors, *costs, self._tables["blocks"]
+                self.long.rows,
+                self.long.least,
+                problem.q.shape[2],
+                self.target.processors,
+                *costs,
+                self._tables["blocks"],
             )
         step, choices, sizes = self._step(direct=False), self._tables["choices"], tl.constexpr(plan.sizes)
         search = self._launch(prefixes_kernel, problem.sequences, step, choices, sizes, num_warps=8, maxnreg=64)
@@ -174,7 +186,7 @@ class Binding:
         planned = Planned(kinds, q_lens, LONG.value, k_starts, self._tables["blocks"])
         if not long.staged:
             return long.program(problem, self.target, planned)
-        blocks, (_, _, kv_heads, v_dim), dim = staged_blocks(problem), problem.v.shape, problem.q.shape[3]
+        blocks, (_, _, kv_heads, v_dim), dim = self._staged, problem.v.shape, problem.q.shape[3]
         copies = {
             name: Spec.new((blocks * STAGED_KEYS, kv_heads, n), problem.q.dtype, device)
             for name, n in (("staged_k", dim), ("staged_v", v_dim))

@@ -22,6 +22,7 @@ class Prefill(NamedTuple):
     """What the planner knows of the kernel for long prefill."""
 
     rows: Any
+    least: Any
     heads: Any
     processors: Any
     narrow_cost: Any
@@ -42,7 +43,7 @@ def prefill_work(step: Step, r: Request, prefill: Prefill) -> tuple[tl.tensor, t
     band = tl.minimum(r.high - r.low, r.kv_len) + prefill.rows
     mean = tl.minimum((longest + tl.minimum(tl.maximum(r.high, 0), longest)) // 2 + prefill.rows, band)
     tiles = cdiv(r.q_len, prefill.rows)
-    able = (4 * r.q_len > 3 * prefill.rows) & (r.q_len > step.drafts)
+    able = (r.q_len >= prefill.least) & (r.q_len > step.drafts)
     return tl.minimum(longest, band), tl.where(able, tiles.to(tl.float32) * prefill.heads * mean, 0.0)
 
 
