@@ -105,6 +105,7 @@ PAGES, NEW, SLOTS = torch.zeros(2, 4, 2, 8), torch.ones(3, 2, 8), torch.tensor([
         ((PAGES, PAGES.half()), TypeError, "one dtype"),
         ((PAGES, PAGES, 2.0), TypeError, "k_scale is for an FP8 cache"),
         ((*[PAGES.to(FP8[0])] * 2, 0.0), ValueError, "k_scale must be positive"),
+        ((*[PAGES.to(FP8[0])] * 2, torch.tensor([1.0, -1.0])), ValueError, "k_scale must be positive.*index 1"),
         ((*[PAGES.to(FP8[0])] * 2, None, torch.ones(3)), ValueError, r"v_scale must hold one value, or \[2\]"),
         ((*[PAGES.to(FP8[0])] * 2, torch.ones(2).half()), TypeError, "k_scale must be a number or a float32 tensor"),
     ],

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .checks import FLOATS, MAX_DIM
+from .forward_only import recording
+from .metadata import require
 from .problem import FP8
 from .writing import write
 
@@ -120,4 +122,7 @@ def _scale(name: str, scale: float | Tensor | None, key: Tensor) -> Tensor | Non
         raise ValueError(f"{name} must hold one value, or [{heads}], one for each KV head; got {list(scale.shape)}")
     if scale.device != key.device:
         raise ValueError(f"{name} is on {scale.device} but key is on {key.device}: use {name}.to(key.device)")
-    return scale.expand(heads)
+    scale = scale.expand(heads)
+    if not recording():
+        require(name, scale, (scale >= 1e-30) & (scale <= 1e30), "must be positive and finite")
+    return scale
