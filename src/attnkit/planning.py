@@ -12,6 +12,7 @@ from .selection import look_up, schedule
 class Plan:
     """Made by `attnkit.plan`. Calls only read it, so any number of layers, streams and graphs may share one."""
 
+    @torch._disable_dynamo
     def __init__(self, arguments: dict[str, Any]) -> None:
         (self._schedule, self.terms), tensors = look_up(schedule, arguments)
         self.tables = tensors["q"].new_empty(self._schedule.words, dtype=torch.int32)
@@ -24,4 +25,5 @@ class Plan:
 
         This runs on the current stream and never waits for it, so a CUDA graph may hold it.
         """
-        self._schedule.run(self._tensors)
+        run = self._schedule.run
+        (torch._disable_dynamo(run) if torch.compiler.is_compiling() else run)(self._tensors)

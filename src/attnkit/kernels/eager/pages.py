@@ -22,7 +22,7 @@ from .softmax import Running, finite
 from .spans import Span, bias_and_mask, cut
 
 BLOCK_KEYS = 128
-HELD, HELD_ON_HOST = 1 << 25, 1 << 21
+HELD, HELD_ON_HOST = 1 << 25, 1 << 20
 """Elements of K, or scores, that are held at once: on the host, few enough to stay in its cache."""
 
 
@@ -45,16 +45,27 @@ def scatter(pages: Tensor, x: Tensor, slots: Tensor, scale: Tensor | None) -> No
 
 def _gather(problem: Problem, tensors: Tensors, request: Tensor | int, key: Tensor) -> list[Tensor]:
     """The true keys and values at [batch, key], as [batch, head, key, item]."""
-    pages, size = problem.k.shape[:2]
-    at = tensors["page_table"][request, key // size].clamp(0, pages - 1).long(), key % size
+    pages, size, heads, _ = problem.k.shape
+    page = tensors["page_table"][request, key // size].clamp(0, pages - 1).long()
+    at = page[:, None], (key % size)[:, None], torch.arange(heads, device=key.device)[:, None]
     found = []
     for name in "kv":
-        x = as_bits(tensors[name])[at].view(problem.k.dtype)
+        x = _rows(as_bits(tensors[name]), at).view(problem.k.dtype)
         if x.dtype in FP8:
             x = x.to(torch.promote_types(problem.q.dtype, torch.float32))
-            x = x * tensors[f"{name}_scale"][:, None] if f"{name}_scale" in tensors else x
-        found.append(x.transpose(1, 2))
+            x = x * tensors[f"{name}_scale"][:, None, None] if f"{name}_scale" in tensors else x
+        found.append(x)
     return found
+
+
+def _rows(x: Tensor, at: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    """x[at], a whole row at a time, which on the CPU is several times as fast."""
+    step = math.gcd(*x.stride()[:3]) or 1
+    page, token, head = (stride // step for stride in x.stride()[:3])
+    count = 1 + (x.shape[0] - 1) * page + (x.shape[1] - 1) * token + (x.shape[2] - 1) * head
+    index = at[0] * page + at[1] * token + at[2] * head
+    rows = x.as_strided((count, x.shape[3]), (step, x.stride(3)))
+    return rows.index_select(0, index.flatten()).view(*index.shape, -1)
 
 
 def _tree(tree: Tensor, token: Tensor, key: Tensor, q_len: Tensor, kv_len: Tensor) -> Tensor:
