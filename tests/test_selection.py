@@ -80,6 +80,8 @@ def test_explain_takes_each_entry_points_arguments():
     assert attnkit.explain(q, cache, table, lens) == attnkit.explain(q, cache, page_table=table, kv_lens=lens)
     with pytest.raises(TypeError, match="unknown option 'is_causal'"):
         attnkit.explain(q, cache, table, lens, is_causal=True)
+    with pytest.raises(TypeError, match=r"page_table must be a torch\.Tensor"):
+        attnkit.explain(q, cache)
 
 
 def test_a_key_padding_mask_stays_on_the_fast_path(monkeypatch):

@@ -142,8 +142,8 @@ def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest:
 def _paged(
     q: Tensor,
     cache: PagedKVCache,
-    page_table: Tensor,
-    kv_lens: Tensor,
+    page_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     draft_mask: Tensor | None = None,
     plan: Plan | None = None,
