@@ -99,7 +99,7 @@ class TestSharedPrefixes:
 def test_shares_are_equal_however_skewed_the_batch(triton):
     requests, narrow, _ = planned(step(triton, [9000] + [100] * 20))
     *starts, total, share = narrow
-    assert starts[1] > total / 2 > 4 * share and set(requests.kind) == {1}
+    assert starts[1] > total / 2 > 3 * share and set(requests.kind) == {1}
 
 
 def test_one_plan_serves_all_layers_and_is_refreshed_in_place(run):

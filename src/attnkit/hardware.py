@@ -32,7 +32,7 @@ def hardware(device: torch.device) -> Hardware | str:
     except ImportError as error:
         return f"Triton does not import ({error}); torch's CUDA and ROCm builds for Linux bring it"
     if device.type == "cpu" and triton.knobs.runtime.interpret:
-        return Hardware("interpreter", "", 8, 1 << 20)
+        return Hardware("interpreter", "", 4, 1 << 20)
     if device.type != "cuda":
         return f"needs an NVIDIA or AMD GPU, and the tensors are on {device}"
     if triton.knobs.runtime.interpret:
