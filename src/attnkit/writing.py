@@ -14,6 +14,7 @@ from .hardware import hardware
 from .kernels.eager.pages import scatter
 from .metadata import require
 from .problem import FP8, Spec, Tensors, starts
+from .selection import signature
 
 _NAMES = ("key", "value", "k_scale", "v_scale", "k", "v", "slots")
 
@@ -35,19 +36,14 @@ def _write(
     v: Tensor | None,
     slots: Tensor,
 ) -> None:
-    tensors = {
-        name: x for name, x in zip(_NAMES, (key, value, k_scale, v_scale, k, v, slots), strict=True) if x is not None
-    }
-    signature = tuple(
-        (name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15) for name, x in tensors.items()
-    )
-    _plan(signature, key.data_ptr() == value.data_ptr())(tensors)
+    described, tensors = signature(dict(zip(_NAMES, (key, value, k_scale, v_scale, k, v, slots), strict=True)))
+    _plan(described, key.data_ptr() == value.data_ptr())(tensors)
     torch.autograd.graph.increment_version((key, value))
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(signature: tuple[tuple, ...], aliased: bool) -> Callable[[Tensors], None]:
-    specs = {name: Spec(tuple(shape), *rest) for name, shape, *rest in signature}
+def _plan(described: tuple[tuple, ...], aliased: bool) -> Callable[[Tensors], None]:
+    specs = {name: Spec(tuple(shape), *rest) for name, shape, *rest in described}
     key = specs["key"]
     latent = aliased and starts(specs["value"], key)
     _check(specs, latent)
