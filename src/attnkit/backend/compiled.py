@@ -24,7 +24,7 @@ class Compiled(Backend):
 
         return Binding(problem, usable(problem.q.device), self.engines(problem))
 
-    def plan(self, problem: Problem) -> Run:
+    def plan_paged(self, problem: Problem) -> Run:
         return self._bound(problem).program().load()
 
     def schedule(self, problem: Problem) -> Schedule:

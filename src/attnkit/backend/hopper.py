@@ -56,7 +56,7 @@ class Hopper(Compiled):
     def plan(self, problem: Problem) -> Run:
         from ..kernels.hopper.kernel import program
 
-        return super().plan(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
+        return self.plan_paged(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
 
     def engines(self, problem: Problem) -> Engines:
         from ..kernels.hopper.paged import engines

@@ -36,5 +36,5 @@ class Triton(Compiled):
     def plan(self, problem: Problem) -> Run:
         from ..kernels.portable.kernel import program
 
-        run = super().plan(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
+        run = self.plan_paged(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
         return checked(problem, run) if problem.q.device.type == "cpu" else run

@@ -59,7 +59,7 @@ def _gather(problem: Problem, tensors: Tensors, request: Tensor | int, key: Tens
 
 
 def _rows(x: Tensor, at: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """x[at], a whole row at a time, which on the CPU is several times as fast."""
+    """x[at], copied a whole row at a time, whatever the strides."""
     step = math.gcd(*x.stride()[:3]) or 1
     page, token, head = (stride // step for stride in x.stride()[:3])
     count = 1 + (x.shape[0] - 1) * page + (x.shape[1] - 1) * token + (x.shape[2] - 1) * head
