@@ -12,6 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
 
+from attnkit import selection  # noqa: E402
+
 RUNNERS = {"torch-cpu": ("torch", "cpu")}
 if GPU:
     RUNNERS |= {name: (name, "cuda") for name in ("hopper", "triton", "torch")}
@@ -44,3 +46,15 @@ def kernel(request):
     if not GPU:
         pytest.skip("needs a GPU")
     return Runner(request.param, "cuda", name=request.param)
+
+
+@pytest.fixture
+def eager_to_share(monkeypatch):
+    """Look for prefixes in caches of a test's size."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr("attnkit.kernels.paged.config.SHARING_BYTES", 0)
+    for cached in (selection.plan, selection.schedule):
+        cached.cache_clear()
+    yield
+    for cached in (selection.plan, selection.schedule):
+        cached.cache_clear()

@@ -43,11 +43,11 @@ class Runner:
 
     def __call__(self, q, k, v, **options):
         """(out, lse). Skips the test if the back end says that it cannot run the call."""
-        options = {"backend": self.backend, "return_lse": True, **options}
+        options = {"backend": self.backend, "return_lse": has_lse(options), **options}
         explanation = attnkit.explain(q, k, v, **options)
         if explanation.backend is None:
             pytest.skip(explanation.rejected[self.backend])
-        return (attnkit.varlen_attention if "cu_seqlens_q" in options else attnkit.attention)(q, k, v, **options)
+        return pair((attnkit.varlen_attention if "cu_seqlens_q" in options else attnkit.attention)(q, k, v, **options))
 
     def check(self, q, k, v, **options):
         inputs = [x for x in (q, k, v, *options.values()) if torch.is_tensor(x)]
@@ -59,6 +59,14 @@ class Runner:
         return out, lse
 
 
+def has_lse(options):
+    return getattr(options.get("variant"), "softmax", True)
+
+
+def pair(result):
+    return result if isinstance(result, tuple) else (result, None)
+
+
 def same(a, b):
     return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
@@ -67,10 +75,11 @@ def assert_right(out, lse, q, k, v, **options):
     """Each row may err by a few roundings of its own size, or by twice what plain torch loses in q's dtype."""
     want, want_lse = reference(q, k, v, **options)
     assert (out.shape, out.dtype) == (want.shape, q.dtype)
-    assert (lse.shape, lse.dtype, lse.is_contiguous()) == (want_lse.shape, torch.float32, True)
+    if has_lse(options):
+        assert (lse.shape, lse.dtype, lse.is_contiguous()) == (want_lse.shape, torch.float32, True)
     if out.numel() == 0:
         return
-    plain, _ = reference(q, k, v, dtype=q.dtype, **options)
+    plain, plain_lse = reference(q, k, v, dtype=q.dtype, **options)
     size = want.abs().amax(-1)
     roundings = 3 if q.dtype.itemsize == 2 else 24
     plain_error = (plain - want).abs().nan_to_num(0, 0, 0).amax(-1)
@@ -81,7 +90,12 @@ def assert_right(out, lse, q, k, v, **options):
     wrong = ~(error <= allowed + (size > 0) * torch.finfo(q.dtype).tiny * 2**-9)
     assert not wrong.any(), f"{int(wrong.sum())} rows, first {wrong.nonzero()[0].tolist()}: {error[wrong][0]:.3g}"
     tolerance = 1e-3 if options.get("softcap") and q.dtype.itemsize == 2 else 2e-4
-    torch.testing.assert_close(lse.double(), want_lse, rtol=1e-5, atol=tolerance)
+    if variant := options.get("variant"):
+        # Hooks' results are rounded to q's dtype, and their tanh is approximate.
+        rounds = variant.query or variant.key
+        tolerance = 5 * tolerance + 2 * float((plain_lse - want_lse).nan_to_num(0, 0, 0).abs().max()) * bool(rounds)
+    if has_lse(options):
+        torch.testing.assert_close(lse.double(), want_lse, rtol=1e-5, atol=tolerance)
 
 
 def assert_rows(result, values, counts=None):

@@ -5,15 +5,32 @@ import math
 import torch
 
 
-def attend(q, k, v, offset, dtype, scale, causal, window, softcap, sinks, bias, mask):
+def each(hook, *arguments):
+    """Call a hook on every element. An argument is a tensor, and a letter for each axis of it that runs over a grid."""
+    axes = sorted({axis for _, own in arguments for axis in own})
+    for axis in reversed(axes):
+        hook = torch.vmap(hook, tuple(0 if axis in own else None for _, own in arguments))
+    return hook(*(x for x, _ in arguments))
+
+
+def attend(q, k, v, sequence, offset, dtype, scale, causal, window, softcap, sinks, variant, bias, mask):
     """q, k, v are [tokens, heads, dim]; bias and mask are [heads, queries, keys]."""
-    ratio = q.shape[1] // k.shape[1]
+    ratio, hooks = q.shape[1] // k.shape[1], vars(variant) if variant else {}
+    b, h = (torch.tensor(sequence, device=q.device), ""), (torch.arange(q.shape[1], device=q.device), "h")
+    i, j = (torch.arange(len(q), device=q.device) + offset, "i"), (torch.arange(len(k), device=q.device), "j")
+    scored = len(q) and len(k)
+    if scored and hooks.get("query"):
+        q = each(hooks["query"], (q.to(dtype).transpose(0, 1), "hi"), b, h, i).transpose(0, 1)
+    if scored and hooks.get("key"):
+        k = each(hooks["key"], (k.to(dtype).transpose(0, 1), "hj"), b, (h[0][: k.shape[1]], "h"), j).transpose(0, 1)
     q, k, v = (x.to(dtype).transpose(0, 1) for x in (q, k.repeat_interleave(ratio, 1), v.repeat_interleave(ratio, 1)))
     s = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         s = softcap * torch.tanh(s / softcap)
     if bias is not None:
         s = s + bias.to(torch.promote_types(dtype, bias.dtype))
+    if scored and hooks.get("score"):
+        s = each(hooks["score"], (s, "hij"), b, h, i, j)
     distance = torch.arange(q.shape[1], device=q.device)[:, None] + offset - torch.arange(k.shape[1], device=q.device)
     seen = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
     left, right = window or (None, None)
@@ -23,12 +40,25 @@ def attend(q, k, v, offset, dtype, scale, causal, window, softcap, sinks, bias, 
         seen = seen & (-distance <= right)
     if mask is not None:
         seen = seen & mask
+    if scored and hooks.get("mask"):
+        seen = seen & each(hooks["mask"], b, h, i, j)
+    weights, lse = softmax(s, seen, sinks) if hooks.get("softmax", True) else (s.masked_fill(~seen, 0), s.sum(-1))
+    out = weights.to(dtype) @ v
+    if len(out[0]) and hooks.get("state"):
+        m = lse.nan_to_num(neginf=0) - 1
+        new_m, new_d = each(hooks["state"], (m, "hi"), ((lse - m).exp(), "hi"), b, h, i)
+        out, lse = out * (lse - new_m - new_d.log()).exp().nan_to_num()[..., None], new_m + new_d.log()
+    if len(out[0]) and hooks.get("output"):
+        out = each(hooks["output"], (out, "hi"), b, h, i, (lse, "hi"))
+    return out.transpose(0, 1), lse
+
+
+def softmax(s, seen, sinks):
     s = s.masked_fill(~seen, -math.inf)
-    sink = torch.full(q.shape[:1], -math.inf, device=q.device) if sinks is None else sinks
-    s = torch.cat([s, sink.to(s.dtype)[:, None, None].expand(-1, q.shape[1], 1)], -1)
+    sink = torch.full(s.shape[:1], -math.inf, device=s.device) if sinks is None else sinks
+    s = torch.cat([s, sink.to(s.dtype)[:, None, None].expand(-1, s.shape[1], 1)], -1)
     keyless = (s == -math.inf).all(-1, keepdim=True)
-    weights = s.softmax(-1).masked_fill(keyless, 0)[..., :-1].to(dtype)
-    return (weights @ v).transpose(0, 1), s.logsumexp(-1)
+    return s.softmax(-1).masked_fill(keyless, 0)[..., :-1], s.logsumexp(-1)
 
 
 def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, q_lens=None, kv_lens=None, dtype=torch.float64, **options):
@@ -60,8 +90,8 @@ def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, q_lens=None, kv_len
             offset = (k1 - k0) - (q1 - q0)
         elif torch.is_tensor(offset):
             offset = int(offset[i] if offset.ndim else offset)
-        rules = (options.get(name) for name in ("scale", "causal", "window", "softcap", "sinks"))
+        rules = (options.get(name) for name in ("scale", "causal", "window", "softcap", "sinks", "variant"))
         out[b, q0:q1], lse[b, :, q0:q1] = attend(
-            q[b, q0:q1], k[b, k0:k1], v[b, k0:k1], offset, dtype, *rules, *pairwise
+            q[b, q0:q1], k[b, k0:k1], v[b, k0:k1], i, offset, dtype, *rules, *pairwise
         )
     return (out[0], lse[0]) if packed else (out, lse)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from harness import Runner, assert_right, same
+from harness import Runner, assert_right, has_lse, pair, same
 
 import attnkit
 
@@ -54,11 +54,11 @@ class Step:
         return self.q, self.cache, self.table, self.lens
 
     def __call__(self, **options):
-        options = {"backend": self.run.backend, "return_lse": True, **self.ragged, **options}
+        options = {"backend": self.run.backend, "return_lse": has_lse(options), **self.ragged, **options}
         explanation = attnkit.explain(*self.arguments, **options)
         if explanation.backend is None:
             pytest.skip(explanation.rejected[self.run.backend])
-        return attnkit.paged_attention(*self.arguments, **options)
+        return pair(attnkit.paged_attention(*self.arguments, **options))
 
     def plan(self, **options):
         return attnkit.plan(*self.arguments, **{"backend": self.run.backend, **self.ragged, **options})

@@ -5,19 +5,6 @@ from harness import Runner
 from paging import FP8, LONG, step
 
 import attnkit
-from attnkit import selection
-
-
-@pytest.fixture
-def eager_to_share(monkeypatch):
-    """Look for prefixes in caches of a test's size."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr("attnkit.kernels.paged.config.SHARING_BYTES", 0)
-    for cached in (selection.plan, selection.schedule):
-        cached.cache_clear()
-    yield
-    for cached in (selection.plan, selection.schedule):
-        cached.cache_clear()
 
 
 @pytest.fixture

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
+from .hooks.graph import POSITIONS
+from .hooks.lowering import NO_HOOKS, Hooks, lower
+from .hooks.tape import Tape, table_name
 from .options import Options
 from .problem import FAR, FP8, Problem, Spec, starts
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+TABLE_TYPES = (*FLOATS, *INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool)
 MAX_DIM = 576
 OPTIONS = tuple(Options.__annotations__)
 
@@ -54,16 +59,18 @@ def describe(arguments: dict[str, Any]) -> Problem:
 
     left, right = _window(arguments.get("window", (None, None)))
     right = 0 if check_flag(arguments, "causal") else right
+    hooks = _hooks(arguments, specs) if "variant" in arguments else NO_HOOKS
+    left, right = (mine if its is None else min(mine, its) for mine, its in ((left, hooks.left), (right, hooks.right)))
     unplaced = "kv_lens" in arguments and not arguments.keys() & {"q_lens", "q_offset", "page_table"}
-    if unplaced and q_size > 1 and min(left, right) < FAR:
+    if unplaced and q_size > 1 and (min(left, right) < FAR or hooks.placed):
         raise ValueError(
-            f"kv_lens with {q_size} queries and causal or window is ambiguous: pass q_lens=kv_lens for padded "
-            f"self-attention, or q_offset=kv_lens - {q_size} for new tokens over a cache"
+            f"kv_lens with {q_size} queries and causal, window or a hook that reads q_pos is ambiguous: pass "
+            f"q_lens=kv_lens for padded self-attention, or q_offset=kv_lens - {q_size} for new tokens over a cache"
         )
     softcap = _number(arguments, "softcap", 0.0)
     if softcap and softcap < 1e-8:
         raise ValueError(f"softcap must be positive (1e-8 or more), or 0 or None for no cap; got {softcap}")
-    return Problem(
+    problem = Problem(
         specs=specs,
         outputs=outputs,
         sequences=sequences,
@@ -75,7 +82,53 @@ def describe(arguments: dict[str, Any]) -> Problem:
         backend=arguments.get("backend", "auto"),
         invariant=check_flag(arguments, "batch_invariant"),
         latent=arguments.get("aliased", False) and starts(v, k),
+        hooks=hooks,
     )
+    if hooks is not NO_HOOKS:
+        _check_reach(problem)
+    return problem
+
+
+def wrong_variant(value: object) -> TypeError:
+    hint = " (a function goes in attnkit.Variant(score=...) or mask=...)" if callable(value) else ""
+    return TypeError(f"variant must be an attnkit.Variant; got {_shown(value)}{hint}")
+
+
+def _hooks(arguments: dict[str, Any], specs: dict[str, Spec]) -> Hooks:
+    """Lower the variant, and check the tensors that it reads into `specs`."""
+    if not isinstance(tape := arguments["variant"], Tape):
+        raise wrong_variant(tape)
+    names = list(itertools.takewhile(arguments.__contains__, map(table_name, itertools.count())))
+    specs |= {name: _tensor(arguments, name, TABLE_TYPES) for name in names}
+    tables = tuple((specs[name].shape, specs[name].dtype) for name in names)
+    offset = arguments.get("q_offset")
+    if offset is None and not specs.keys() & {"kv_lens", "cu_seqlens_k", "page_table"}:
+        offset = specs["k"].shape[1] - specs["q"].shape[1]
+    signed = not (isinstance(offset, int) and offset >= 0)
+    hooks = lower(tape, tables, specs["q"].shape[3], specs["v"].shape[3], "bias" in specs, signed)
+    for name, spec in (("return_lse", "lse"), ("sinks", "sinks")):
+        if spec in specs and not hooks.softmax:
+            raise ValueError(f"{name} needs a softmax, and the variant has none: its parts merge by adding them")
+    return hooks
+
+
+def _check_reach(problem: Problem) -> None:
+    """What the shapes alone tell of an index that would leave a variant's table. `metadata` has the rest."""
+    (_, q_size, heads, _), limits = problem.q.shape, problem.hooks.limits
+    counts = {"b": (problem.sequences, "sequences"), "h": (heads, "heads"), "kv_h": (problem.k.shape[2], "KV heads")}
+    if not (problem.packed or "kv_lens" in problem.specs):
+        counts["kv"] = problem.key_size, "keys"
+    for name, (count, what) in counts.items():
+        if count > limits.get(name, count):
+            raise ValueError(f"the variant reads a table that has {limits[name]} entries, but there are {count} {what}")
+    if max(problem.sequences, heads, q_size, problem.key_size) > POSITIONS:
+        raise ValueError("with a variant, a call has at most 2**28 sequences, heads, queries and keys")
+    first, limit = problem.offset(q_size, problem.key_size), problem.position_limit
+    if limit is not None and q_size and not problem.has_lengths and not -limit <= first <= limit - q_size:
+        raise ValueError(
+            f"the variant takes q_pos from {-limit} to {limit - 1}, but the queries lie from {first} to "
+            f"{first + q_size - 1}. FlexAttention counts them from 0, as q_offset=0 does"
+        )
 
 
 def _shown(value: object) -> str:

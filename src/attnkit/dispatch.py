@@ -8,15 +8,25 @@ import torch
 from torch import Tensor
 
 from .backend.base import Run
-from .checks import check_flag
+from .checks import check_flag, wrong_variant
 from .forward_only import forward_only, needs_grad, recording
+from .hooks.tape import Tape, table_name
 from .problem import Result, Tensors
 from .selection import look_up, plan
+from .variant import Variant, recorded
 
 _TENSORS = (
     *("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "sinks", "bias", "mask"),
     *("page_table", "draft_mask", "k_scale", "v_scale", "plan", "q_offset"),
 )
+_SCHEMA = (
+    f"Tensor q, Tensor k, Tensor v, {''.join(f'Tensor? {name}, ' for name in _TENSORS[3:-1])}Tensor? q_offsets, "
+    "SymInt? q_offset, SymInt[]? window, float? scale, float? softcap, bool causal, bool batch_invariant, "
+    "str? plan_terms, bool return_lse, str backend, "
+    "str? variant=None, SymInt[]? integers=None, float[]? floats=None, Tensor[]? tables=None"
+)
+"""Exported programs hold calls of this form, so a new operand goes at the end and has a default."""
+_OPERANDS = [operand.split()[1].removesuffix("=None") for operand in _SCHEMA.split(", ")]
 
 
 def dispatch(arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
@@ -68,7 +78,7 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
     offset, return_lse, given = get("q_offset"), bool(get("return_lse")), get("out")
     shared_offset = None if isinstance(offset, Tensor) else offset
     window = get("window")
-    out, lse = _attention(
+    operands = (
         *(get(name) for name in _TENSORS[:-1]),
         offset if isinstance(offset, Tensor) else None,
         shared_offset,
@@ -81,6 +91,7 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
         return_lse,
         "auto" if get("backend") is None else get("backend"),
     )
+    out, lse = _with_variant(operands, get("variant"))
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
             raise ValueError("out must have the output's shape, and q's dtype and device")
@@ -90,48 +101,38 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
     return out, lse if return_lse else None
 
 
-@torch.library.custom_op("attnkit::attention", mutates_args=())
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_lens: Tensor | None,
-    kv_lens: Tensor | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    sinks: Tensor | None,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    page_table: Tensor | None,
-    draft_mask: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    plan: Tensor | None,
-    q_offsets: Tensor | None,
-    q_offset: int | None,
-    window: list[int] | None,
-    scale: float | None,
-    softcap: float | None,
-    causal: bool,
-    batch_invariant: bool,
-    plan_terms: str | None,
-    return_lse: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    arguments = dict(locals())
-    if arguments.pop("q_offsets") is not None:
-        arguments["q_offset"] = q_offsets
+def _with_variant(operands: tuple[Any, ...], variant: Variant | None) -> tuple[Tensor, Tensor]:
+    if variant is None:
+        return attention_operator(*operands)
+    if not isinstance(variant, Variant):
+        raise wrong_variant(variant)
+    if torch.compiler.is_dynamo_compiling():
+        from .tracing import attend
+
+        return attend(operands, variant)
+    tape, tables = recorded(variant, operands[0], operands[2])
+    return attention_operator(*operands, tape.text, tape.integers, tape.floats, tables)
+
+
+@torch.library.custom_op("attnkit::attention", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)")
+def attention_operator(*operands: Any) -> tuple[Tensor, Tensor]:
+    arguments, q = dict(zip(_OPERANDS, operands, strict=False)), operands[0]
+    if (text := arguments.get("variant")) is not None:
+        arguments["variant"] = Tape(text, tuple(arguments.pop("integers")), tuple(arguments.pop("floats")))
+        arguments |= {table_name(number): table for number, table in enumerate(arguments.pop("tables"))}
+    if (offsets := arguments.pop("q_offsets")) is not None:
+        arguments["q_offset"] = offsets
     run, tensors = _planned(arguments)
     with torch.no_grad():
         out, lse = run(tensors)
     return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 
-@_attention.register_fake
+@attention_operator.register_fake
 def _shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return_lse = rest[-2]
+    return_lse = rest[_OPERANDS.index("return_lse") - 3]
     lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if return_lse else (0,)
     return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(lse_shape, dtype=torch.float32)
 
 
-forward_only(_attention)
+forward_only(attention_operator)

@@ -41,7 +41,10 @@ def forward_only(operator: torch.library.CustomOpDef) -> None:
         def note(x: Any) -> Any:
             return {"shape": x.shape, "dtype": x.dtype} if isinstance(x, Tensor) and x.requires_grad else None
 
-        ctx.notes = [[*map(note, x)] if isinstance(x, list) and isinstance(x[0], Tensor) else note(x) for x in inputs]
+        def tensors(x: Any) -> bool:
+            return isinstance(x, (list, tuple)) and all(isinstance(item, Tensor) for item in x)
+
+        ctx.notes = [[*map(note, x)] if tensors(x) else note(x) for x in inputs]
 
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
         def refuse(note: Any) -> Any:

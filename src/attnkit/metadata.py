@@ -10,7 +10,7 @@ from .problem import Problem, Tensors
 
 
 class Requests(NamedTuple):
-    """A paged call's metadata, with an int64 for each request."""
+    """A call's lengths and offsets, with an int64 for each sequence."""
 
     q_start: Tensor
     q_len: Tensor
@@ -20,19 +20,29 @@ class Requests(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, tensors: Tensors) -> "Requests":
-        kv_len = tensors["kv_lens"].long()
-        cu = tensors.get("cu_seqlens_q")
-        cu = torch.arange(len(kv_len) + 1, device=kv_len.device) if cu is None else cu.long()
+        def lengths(lens: str, offsets: str, size: int) -> Tensor:
+            if offsets in tensors:
+                return tensors[offsets].long().diff()
+            return tensors[lens].long() if lens in tensors else torch.full_like(index, size)
+
+        index = torch.arange(problem.sequences, device=problem.q.device)
+        q_len = lengths("q_lens", "cu_seqlens_q", 1 if problem.paged else problem.q.shape[1])
+        kv_len = lengths("kv_lens", "cu_seqlens_k", problem.key_size)
+        q_start = tensors["cu_seqlens_q"][:-1].long() if "cu_seqlens_q" in tensors else index * problem.paged
         if "q_offset" in tensors:
             offset = problem.view(tensors, "q_offset").long()
         else:
-            offset = kv_len - cu.diff() if problem.q_offset is None else torch.full_like(kv_len, problem.q_offset)
-        return cls(cu[:-1], cu.diff(), kv_len, offset)
+            offset = kv_len - q_len if problem.q_offset is None else torch.full_like(kv_len, problem.q_offset)
+        return cls(q_start, q_len, kv_len, offset)
 
 
 def check_metadata(problem: Problem, tensors: Tensors) -> None:
     for name, valid, rule in _rules(problem, tensors):
         require(name, tensors[name], valid, rule)
+    if (limit := problem.position_limit) is not None:
+        _, q_len, _, offset = Requests.of(problem, tensors)
+        valid = (q_len == 0) | ((offset >= -limit) & (offset <= limit - q_len))
+        require("q_offset", offset, valid, f"must put all queries from {-limit} to {limit - 1}, as the variant needs")
 
 
 def require(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
@@ -55,10 +65,10 @@ def _rules(problem: Problem, tensors: Tensors) -> Iterator[tuple[str, Tensor, st
             cu = tensors[offsets]
             valid = torch.cat([cu[:1] == 0, cu[1:] >= cu[:-1]]) & (cu <= size)
             yield offsets, valid, f"must start at 0, never fall, and end within {x}'s {size} tokens"
-    if problem.packed and problem.key_capacity < problem.key_size:
-        rule = f"must give no sequence more keys than the last axis of the bias or mask, {problem.key_capacity}"
-        name = "kv_lens" if problem.paged else "cu_seqlens_k"
-        yield name, (tensors[name] if problem.paged else tensors[name].diff()) <= problem.key_capacity, rule
+    if problem.key_capacity < problem.key_size:
+        rule = f"must give no sequence more keys than the bias, mask or variant's table has, {problem.key_capacity}"
+        name = "kv_lens" if "kv_lens" in tensors else "cu_seqlens_k"
+        yield name, Requests.of(problem, tensors).kv_len <= problem.key_capacity, rule
     if problem.paged:
         table, (pages, size, _, _) = tensors["page_table"], problem.k.shape
         _, q_len, kv_len, offset = (x[:, None] for x in Requests.of(problem, tensors))

@@ -4,6 +4,8 @@ from typing import TypedDict
 
 from torch import Tensor
 
+from .variant import Variant
+
 
 class Options(TypedDict, total=False):
     """Keyword options of every entry point. None means the default."""
@@ -24,6 +26,8 @@ class Options(TypedDict, total=False):
     """Added to the scores. Broadcasts to `[B,H,Sq,Sk]`; packed and paged, to `[T,H,max_kv]`."""
     mask: Tensor | None
     """True is visible. Broadcasts as `bias` does."""
+    variant: Variant | None
+    """Hooks that change what is computed."""
     backend: str
     """`"auto"`, or a name from `attnkit.backends()`."""
     batch_invariant: bool

@@ -9,6 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .hooks.analysis import relative_part
+from .hooks.graph import POSITIONS, Node
+from .hooks.lowering import Hooks
+
 Tensors = dict[str, Tensor]
 """A call's tensors, by argument name."""
 
@@ -98,6 +102,8 @@ class Problem:
     """Whether a sequence's bits must not depend on its batch mates."""
     latent: bool
     """Whether a cache's V is the start of its K, in the same memory."""
+    hooks: Hooks
+    """The variant's. Its band is in `left` and `right`, and the tensors that it reads are in `specs`."""
 
     @property
     def q(self) -> Spec:
@@ -168,9 +174,29 @@ class Problem:
 
     @property
     def key_capacity(self) -> int:
-        """The most keys that a sequence may have: all that k, the bias and the mask hold."""
+        """The most keys that a sequence may have: all that k, the bias, the mask and a variant's tables hold."""
         widths = (self.specs[name].shape[3] for name in ("bias", "mask") if name in self.specs)
-        return min([self.key_size, *(width for width in widths if width != 1)])
+        return min(self.key_size, self.hooks.limits.get("kv", FAR), *(width for width in widths if width != 1))
+
+    @property
+    def transformed(self) -> dict[str, Spec]:
+        """The copies of q and k that their hooks make first. Paged keys go through theirs as they are read."""
+        roots = {"q": self.hooks.query, "k": None if self.paged else self.hooks.key}
+        given = {name: self.specs[name] for name, root in roots.items() if root is not None}
+        return {name: Spec.new(x.shape[self.packed :], x.dtype, x.device) for name, x in given.items()}
+
+    @property
+    def relative(self) -> Node | None:
+        """The part of the score hook that a table of distances can hold, if the shapes bound that table well."""
+        part = self.hooks.score and relative_part(self.hooks.score)
+        if part is None or "q_offset" in self.specs:
+            return None
+        return None if "b" in part.uses and (self.packed or self.key_size < 256) else part
+
+    @property
+    def position_limit(self) -> int | None:
+        """Queries must lie in [-limit, limit), if hooks see their positions."""
+        return min(self.hooks.limits.get("q", FAR), POSITIONS) if self.hooks.placed else None
 
     @property
     def mean_lengths(self) -> tuple[float, float]:
@@ -178,10 +204,13 @@ class Problem:
         count = max(self.sequences, 1) if self.packed else 1
         return self.q.shape[1] / count, self.k.shape[1] / count
 
+    def offset(self, q_len: int, kv_len: int) -> int:
+        """The position of query 0, unless a tensor gives it."""
+        return kv_len - q_len if self.q_offset is None else self.q_offset
+
     def band(self, q_len: int, kv_len: int, offset: int | None = None) -> tuple[int, int]:
         """(low, high) such that query i sees keys [i + low, i + high), clamped to what matters."""
-        if offset is None:
-            offset = kv_len - q_len if self.q_offset is None else self.q_offset
+        offset = self.offset(q_len, kv_len) if offset is None else offset
         return min(max(offset - self.left, -q_len), kv_len), min(max(offset + self.right + 1, -q_len), kv_len)
 
     def view(self, tensors: Tensors, name: str) -> Tensor:

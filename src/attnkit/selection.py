@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .backend import BACKENDS
-from .backend.base import Backend, Run, Schedule, checked
-from .backend.torch import keyless
+from .backend.base import Backend, Run, Schedule
+from .backend.passes import between, with_passes
+from .backend.torch import plan_empty
 from .checks import OPTIONS, describe
 from .hardware import default_device
+from .hooks.tape import table_name
 from .problem import FAR, Problem, Spec, Tensors
+from .variant import Variant, recorded
 
 T = TypeVar("T")
 
@@ -54,6 +57,8 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     """All that a plan depends on, and the tensors that it will be given. This runs on every call."""
     key: list[Any] = []
     tensors = {}
+    if isinstance(arguments.get("variant"), Variant):
+        arguments = _with_tape(arguments)
     for name, x in arguments.items():
         if x is None:
             continue
@@ -68,6 +73,17 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     if "page_table" in tensors:
         key.append(("aliased", tensors["k"].data_ptr() == tensors["v"].data_ptr(), bool))
     return tuple(key), tensors
+
+
+def _with_tape(arguments: dict[str, Any]) -> dict[str, Any]:
+    q, v = arguments["q"], arguments["v"]
+    if not (isinstance(q, Tensor) and isinstance(v, Tensor) and q.ndim > 2 and v.ndim > 2):
+        return arguments  # The checks have the message for that.
+    tape, tables = recorded(arguments["variant"], q, v)
+    arguments = {**arguments, "variant": tape}
+    for number, table in enumerate(tables):
+        arguments[table_name(number)] = table
+    return arguments
 
 
 def problem_of(key: tuple[Any, ...]) -> Problem:
@@ -103,8 +119,8 @@ def plan(key: tuple[Any, ...]) -> Run:
         if name == "plan_terms":
             _check_terms(json.loads(theirs), _terms(problem, backend))
     if problem.empty or problem.sequences == 0:
-        return checked(problem, functools.partial(keyless, problem))
-    return backend.plan(problem)
+        return plan_empty(problem)
+    return with_passes(problem, backend.plan, backend.passes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,7 +129,7 @@ def schedule(key: tuple[Any, ...]) -> tuple[Schedule, str]:
     problem = problem_of(key)
     backend = _backend(problem)
     idle = problem.empty or problem.sequences == 0
-    return Schedule() if idle else backend.schedule(problem), json.dumps(_terms(problem, backend))
+    return Schedule() if idle else backend.schedule(between(problem)), json.dumps(_terms(problem, backend))
 
 
 def _terms(problem: Problem, backend: Backend) -> dict[str, str]:
@@ -130,7 +146,7 @@ def _terms(problem: Problem, backend: Backend) -> dict[str, str]:
         "alignment": [problem.specs[name].vectorized for name in ("q", "k", "v", "out")],
     }
     if not problem.empty and problem.sequences:
-        terms["division of work"] = backend.division(problem)
+        terms["division of work"] = backend.division(between(problem))
     return {name: str(value) for name, value in terms.items()}
 
 

@@ -10,6 +10,7 @@ import torch
 
 from ..metadata import check_metadata
 from ..problem import Problem, Result, Tensors
+from .passes import Passes, eager_passes
 
 Run = Callable[[Tensors], Result]
 
@@ -49,7 +50,11 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, problem: Problem) -> Run:
-        """Do all that needs no data. The problem is not empty, and was not rejected."""
+        """Do all that needs no data. The problem is not empty, was not rejected, and needs no pass."""
+
+    def passes(self, problem: Problem) -> Passes:
+        """Those of a variant."""
+        return eager_passes(problem)
 
     def schedule(self, problem: Problem) -> Schedule:
         """What `attnkit.plan` can do ahead of a paged call."""

@@ -1,4 +1,4 @@
-"""What the back ends with kernels of our own have in common: how they take a paged call."""
+"""What the back ends with kernels of our own have in common: how they take a paged call, and a variant's passes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..hardware import usable
 from ..problem import Problem
 from .base import Backend, Run, Schedule
+from .passes import Passes
 
 if TYPE_CHECKING:
     from ..kernels.paged.kernel import Binding, Engines
@@ -26,6 +27,12 @@ class Compiled(Backend):
 
     def plan_paged(self, problem: Problem) -> Run:
         return self._bound(problem).program().load()
+
+    def passes(self, problem: Problem) -> Passes:
+        from ..kernels.hooks.vectors import after, before
+
+        programs = (make(problem, usable(problem.q.device)) for make in (before, after))
+        return Passes(*(program and program.load().run for program in programs))
 
     def schedule(self, problem: Problem) -> Schedule:
         bound = self._bound(problem)

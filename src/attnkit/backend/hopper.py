@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..hardware import hardware, usable
-from ..kernels.hopper.config import MAX_DIM, configure, unreachable
+from ..kernels.hopper.config import MAX_DIM, configure, lists_too_large, unreachable
 from ..problem import Problem
 from .base import Run, too_long
 from .compiled import Compiled
@@ -39,6 +39,8 @@ class Hopper(Compiled):
             spec = problem.specs[name]
             if not (problem.empty or problem.paged) and (need := unreachable(spec)):
                 return f"copies with TMA, which needs {need}; {name} has dim {spec.shape[3]} and strides {spec.strides}"
+        if not problem.paged and lists_too_large(problem):
+            return "lists the tiles that a mask hook leaves, and here those lists would take more memory than q"
         return None
 
     def defers(self, problem: Problem) -> str | None:

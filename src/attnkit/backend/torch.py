@@ -12,6 +12,7 @@ from ..kernels.eager import pages, spans
 from ..kernels.eager.blocks import attend, flash, fusable
 from ..problem import Problem, Result, Tensors
 from .base import Backend, Run, checked
+from .passes import eager_passes, with_passes
 
 
 class Torch(Backend):
@@ -32,9 +33,16 @@ class Torch(Backend):
         q_size, k_size = problem.q.shape[1], problem.k.shape[1]
         low, high = problem.band(q_size, k_size)
         bare = problem.uniform and not (problem.invariant or problem.specs.keys() & {"bias", "mask", "sinks"})
-        if bare and fusable(problem) and spans.at_most_causal(low, high, q_size, k_size):
+        if bare and not problem.hooks.scoring and fusable(problem) and spans.at_most_causal(low, high, q_size, k_size):
             return functools.partial(_whole, problem, high < k_size)
         return checked(problem, functools.partial(_blockwise, problem))
+
+
+def plan_empty(problem: Problem) -> Run:
+    """For a problem with no score to compute."""
+    if problem.sequences == 0 or 0 in problem.q.shape:
+        return checked(problem, functools.partial(keyless, problem))
+    return checked(problem, with_passes(problem, lambda inner: functools.partial(keyless, inner), eager_passes))
 
 
 def keyless(problem: Problem, tensors: Tensors) -> Result:
@@ -52,7 +60,7 @@ def _whole(problem: Problem, causal: bool, tensors: Tensors) -> Result:
     q, k, v = (tensors[name].transpose(1, 2) for name in "qkv")
     out, lse = flash(q, k, v, causal, problem.scale)
     out = tensors["out"].copy_(out.transpose(1, 2)) if "out" in tensors else out.transpose(1, 2).contiguous()
-    return out, lse.float().contiguous() if "lse" in problem.specs else None
+    return out, lse.to(problem.specs["lse"].dtype).contiguous() if "lse" in problem.specs else None
 
 
 def _blockwise(problem: Problem, tensors: Tensors) -> Result:

@@ -28,6 +28,8 @@ class Sequence(NamedTuple):
     high: Any
     holes: Any
     """Whether a key-padding mask hides a key inside [first, end)."""
+    offset: Any
+    """The position of query 0, if hooks see positions."""
 
 
 ALIGNED = tl.constexpr(ALIGNED_KEYS)
@@ -42,8 +44,9 @@ class Batch(NamedTuple):
     q_size: Any
     k_size: Any
     low: Any
-    """With `high`, every sequence's band when there is no table."""
+    """With `high` and `offset`, every sequence's when there is no table."""
     high: Any
+    offset: Any
     table: Any = None
     """A `Sequence` for each. Packed tokens past the last offset are one more, with no query and no key."""
     owners: Any = None
@@ -61,7 +64,8 @@ def sequence(batch: Batch, index: tl.tensor) -> Sequence:
     """`index` is one sequence, or one for each row of a tile."""
     if batch.table is None:
         zero = index * 0
-        return Sequence(zero, batch.q_size, batch.q_size, zero, zero, batch.k_size, batch.low, batch.high, zero)
+        q_size = batch.q_size
+        return Sequence(zero, q_size, q_size, zero, zero, batch.k_size, batch.low, batch.high, zero, batch.offset)
     else:
         at = batch.table + index.to(tl.int64) * FIELDS
         return Sequence(
@@ -74,6 +78,7 @@ def sequence(batch: Batch, index: tl.tensor) -> Sequence:
             tl.load(at + 6),
             tl.load(at + 7),
             tl.load(at + 8),
+            tl.load(at + 9),
         )
 
 
@@ -87,6 +92,14 @@ def visible_keys(seq: Sequence, query: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 def lane_keys(lane: tl.tensor, bit: tl.tensor) -> tl.tensor:
     """Four lanes share a row of tensor-core scores. This is the key of a lane's `bit`th score."""
     return bit // 2 * 8 + lane * 2 + bit % 2
+
+
+@triton.jit
+def bits_from(column: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """A bit for each of the lane's scores at `column` or right of it. PTX defines shifts past 31 as 0."""
+    ahead = tl.maximum(column - 2 * lane, 0)
+    skipped = (ahead >> 3) * 2 + tl.minimum(ahead & 7, 2)
+    return tl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [skipped], tl.int32, True, 1)
 
 
 @triton.jit

@@ -1,16 +1,18 @@
-"""From q·k to a score: scale, softcap, bias and mask, in that order."""
+"""From q·k to a score: scale, softcap, bias, the score hook and masks, in that order."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from ..hardware import Hardware
 from ..problem import Problem
 from .addressing import View, element, items_of, row_of, vector, view
+from .hooks.code import Stages
+from .hooks.maths import tanh
+from .hooks.writer import approximates
 
 
 class Scoring(NamedTuple):
@@ -26,26 +28,30 @@ class Scoring(NamedTuple):
     mask: Any
     sinks: Any
     k_scale: Any
-    """With `v_scale`, an FP8 cache's, for each KV head."""
+    """With `v_scale`, an FP8 cache's, for each KV head. A key hook has applied it already."""
     v_scale: Any
-    hardware_tanh: Any
-    """Not None if the approximate instruction, good to 2^-11, is there and is precise enough."""
+    approximate: Any
+    """Not None if NVIDIA's approximate instructions are there and are precise enough. Its tanh is good to 2^-11."""
+    stages: Any
+    """The arguments of a variant's functions."""
 
 
-def scoring(problem: Problem, target: Hardware) -> Scoring:
-    factor = problem.softcap or problem.scale
+def scoring(problem: Problem, target: Hardware, stages: Stages) -> Scoring:
+    hooks = problem.hooks
+    factor = (problem.softcap or problem.scale) * hooks.gain
     # Only a positive factor leaves the largest score, and -inf, where they are.
-    deferred = factor > 1e-30 and "bias" not in problem.specs
+    deferred = factor > 1e-30 and "bias" not in problem.specs and hooks.score is None and hooks.softmax
     return Scoring(
-        unit=factor if deferred else 1.0,
+        unit=factor if deferred else hooks.unit,
         cap_gain=problem.scale / problem.softcap if problem.softcap else None,
         gain=None if deferred else factor,
         bias=view("bias", problem.pairwise.get("bias"), hinted=problem.pairwise_aligned),
         mask=view("mask", problem.pairwise.get("mask"), hinted=problem.pairwise_aligned),
         sinks=vector(problem.specs, "sinks"),
-        k_scale=vector(problem.specs, "k_scale"),
+        k_scale=vector(problem.specs, "k_scale") if hooks.key is None else None,
         v_scale=vector(problem.specs, "v_scale"),
-        hardware_tanh=1 if target.vendor == "cuda" and problem.q.dtype != torch.float32 else None,
+        approximate=1 if approximates(problem, target) else None,
+        stages=stages,
     )
 
 
@@ -61,21 +67,10 @@ def unit_of(how: Scoring, k_scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
-    if HARDWARE:
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    else:
-        # The closed form cancels near 0, where a large cap puts every score.
-        y = x * x
-        series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835))))
-        return tl.where(y < 0.0625, series, 1 - 2 / (tl.exp(2 * x) + 1))
-
-
-@triton.jit
 def rescaled(s: tl.tensor, how: Scoring, k_scale: tl.tensor = 1.0) -> tl.tensor:
     """The steps that need no position."""
     if how.cap_gain is not None:
-        s = tanh(s * (how.cap_gain * k_scale), how.hardware_tanh is not None)
+        s = tanh(s * (how.cap_gain * k_scale), how.approximate is not None)
     if how.gain is not None:
         s *= how.gain * (k_scale if how.cap_gain is None else 1.0)
     return s
@@ -91,10 +86,39 @@ def pairwise(x: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, key: 
 
 
 @triton.jit
-def score(s: tl.tensor, how: Scoring, bias: tl.tensor, mask: tl.tensor, k_scale: tl.tensor = 1.0) -> tl.tensor:
+def row_values(how: Scoring, place: tl.tuple, code: tl.constexpr) -> Any:
+    """What the score hook works out for each row, if there is one."""
+    if code.score is None:
+        return 0
+    else:
+        return code.score_rows(how.stages.score_rows, place)
+
+
+@triton.jit
+def gather(how: Scoring, rows: tl.tuple, key: tl.tensor, code: tl.constexpr) -> tl.tuple:
+    """What it reads from tables for these keys."""
+    if code.gather is None:
+        return (tl.cast(0, tl.int32),)
+    else:
+        return code.gather(how.stages.gather, rows, key)
+
+
+@triton.jit
+def score(
+    s: tl.tensor,
+    how: Scoring,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    hook: tl.tuple,
+    code: tl.constexpr,
+    k_scale: tl.tensor = 1.0,
+) -> tl.tensor:
+    """`hook` has the results of `row_values` and `gather`, and the keys' positions."""
     s = rescaled(s, how, k_scale)
     if how.bias is not None:
         s += bias.to(tl.float32)
+    if code.score is not None:
+        s = code.score(how.stages.score, hook[0], hook[1], hook[2], s)
     if how.mask is not None:
-        s = tl.where(mask != 0, s, float("-inf"))
+        s = tl.where(mask != 0, s, code.hidden)
     return s

@@ -31,7 +31,21 @@ def online(s: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def finish(reference: tl.tensor, total: tl.tensor, sinks: Vector, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def weigh(
+    s: tl.tensor, top: tl.tensor, total: tl.tensor, unit: tl.tensor, SOFTMAX: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """As `online`, and the new totals. Without a softmax all references are 0, so that parts merge by their sum."""
+    if SOFTMAX:
+        e, top, fade = online(s, top, unit)
+        return e, top, fade, total * fade + tl.sum(e, 1)
+    else:
+        return s, tl.zeros_like(top), tl.zeros_like(top) + 1, total + 1
+
+
+@triton.jit
+def finish(
+    reference: tl.tensor, total: tl.tensor, sinks: Vector, head: tl.tensor, SOFTMAX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The factor that turns a row's sum into its output, and its LSE. `reference` is a true score."""
     share = 1.0
     if sinks is not None:
@@ -42,7 +56,7 @@ def finish(reference: tl.tensor, total: tl.tensor, sinks: Vector, head: tl.tenso
         share = tl.where(total == 0, 0.0, tl.exp(reference - top))
         total = total * share + tl.exp(sink - top)
         reference = top
-    return tl.where(total == 0, 0.0, share / total), reference + tl.log(total)
+    return tl.where(total == 0, 0.0, share / total if SOFTMAX else 1.0), reference + tl.log(total)
 
 
 @triton.jit

@@ -23,12 +23,14 @@ def attend(span: Span, problem: Problem, sinks: Tensor | None) -> Iterator[tuple
     size, q_len = _block_rows(span, fused), span.q.shape[2]
     for first in range(0, q_len, size):
         rows = slice(first, min(first + size, q_len))
-        if span.reach(rows):
-            out, lse = _block(span, problem, rows, sinks, fused)
+        keys = span.reach(rows)
+        skips = keys and span.scorer and not span.shares_keys and span.q.is_cpu
+        if runs := span.scorer.runs(rows, keys) if span.scorer and skips else [keys] * bool(keys):
+            out, lse = _block(span, problem, rows, runs, sinks, fused)
             if span.holes and not out.sum(dtype=lse.dtype).isfinite():
                 # A weight of 0 does not stop a NaN. That is rare, and copying K and V costs more than decoding.
                 span = span.scrubbed()
-                out, lse = _block(span, problem, rows, sinks, fused)
+                out, lse = _block(span, problem, rows, runs, sinks, fused)
             yield rows, out, lse
 
 
@@ -39,8 +41,11 @@ def _block_rows(span: Span, fused: bool) -> int:
     if span.plain:
         return q_len
     given = [x.shape for x in (span.bias, span.mask) if x is not None]
+    if span.scorer:
+        uses = span.scorer.evaluate.hooks.scoring_uses
+        given.append(torch.Size((batch, heads if "h" in uses else 1, q_len, 1)))
     planes_batch, planes_heads, rows, _ = torch.broadcast_shapes((1, 1, 1, 1), *given)
-    banded = span.banded(slice(0, q_len), slice(0, span.k.shape[2]))
+    banded = span.scorer or span.banded(slice(0, q_len), slice(0, span.k.shape[2]))
     if rows == 1 and not banded:
         return q_len
     most = max(BLOCK_SCORES // (planes_batch * planes_heads * span.k.shape[2]), 32)
@@ -48,26 +53,29 @@ def _block_rows(span: Span, fused: bool) -> int:
     return min(most, 256) if banded else most
 
 
-def _block(span: Span, problem: Problem, rows: slice, sinks: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
-    keys = span.reach(rows)
+def _block(
+    span: Span, problem: Problem, rows: slice, runs: list[range], sinks: Tensor | None, fused: bool
+) -> tuple[Tensor, Tensor]:
     if fused:
-        out, lse = _fused(span, problem, rows, slice(keys.start, keys.stop))
-        if sinks is None:
-            return out, lse
-        state = Running.finished(out, lse)
+        parts = (_fused(span, problem, rows, slice(keys.start, keys.stop)) for keys in runs)
+        if sinks is None and len(runs) == 1:
+            return next(parts)
+        blocks = (Running.finished(*part) for part in parts)
     else:
         step = max(BLOCK_SCORES // (math.prod(span.q.shape[:2]) * (rows.stop - rows.start)), 16)
         # In 16 bits each block of K and V is copied to float32, and that must stay small too.
         step = min(step, 4096)
-        blocks = (explicit(span, problem, rows, slice(at, min(at + step, keys.stop))) for at in keys[::step])
-        state = functools.reduce(Running.join, blocks)
-    return (state if sinks is None else state.with_sinks(sinks[:, None, None])).finish()
+        pieces = (slice(at, min(at + step, keys.stop)) for keys in runs for at in keys[::step])
+        blocks = (explicit(span, problem, rows, keys) for keys in pieces)
+    state = functools.reduce(Running.join, blocks)
+    return (state if sinks is None else state.with_sinks(sinks[:, None, None])).finish(problem.hooks.softmax)
 
 
 def fusable(problem: Problem) -> bool:
-    """The fused CPU kernel has no softcap and one head dim, and it masks before it scales."""
-    same_dim = problem.q.shape[3] == problem.v.shape[3]
-    return problem.q.device.type == "cpu" and same_dim and not problem.softcap and problem.scale > 1e-30
+    """The fused CPU kernel can only add to a score, has one head dim, and it masks before it scales."""
+    same_dim, hooks = problem.q.shape[3] == problem.v.shape[3], problem.hooks
+    adds = hooks.softmax and (hooks.score is None or hooks.added is not None) and not problem.softcap
+    return problem.q.device.type == "cpu" and same_dim and adds and problem.scale > 1e-30
 
 
 def flash(
@@ -94,6 +102,8 @@ def _fused(span: Span, problem: Problem, rows: slice, keys: slice) -> tuple[Tens
         return out, lse[..., None]
     dtype = torch.promote_types(q.dtype, torch.float32)
     bias = q.new_zeros(1, 1, 1, 1, dtype=dtype) if span.bias is None else span.block(span.bias, rows, keys).to(dtype)
+    if span.scorer and (added := problem.hooks.added) is not None:
+        bias = bias + span.scorer.at(added, rows, keys)
     if (seen := span.visible(rows, keys)) is not None:
         bias = torch.where(seen, bias, -math.inf)
     out, lse = flash(q, k, v, False, problem.scale, bias if bias.stride(3) == 1 else _compact(bias))
@@ -118,11 +128,17 @@ def explicit(span: Span, problem: Problem, rows: slice, keys: slice) -> Running:
         s.div_(problem.softcap).tanh_().mul_(problem.softcap)
     if span.bias is not None:
         s += span.block(span.bias, rows, keys)
+    if span.scorer:
+        s = span.scorer.scores(s, rows, keys)
     if (seen := span.visible(rows, keys)) is not None:
-        s.masked_fill_(~seen, -math.inf)
-    top = s.amax(3, keepdim=True)
-    e = s.sub_(finite(top)).exp_()
-    return Running(_product(e.view(grouped), v).view(batch, heads, count, -1), top, e.sum(3, keepdim=True))
+        s.masked_fill_(~seen, -math.inf if problem.hooks.softmax else 0)
+    if problem.hooks.softmax:
+        top = s.amax(3, keepdim=True)
+        total = s.sub_(finite(top)).exp_().sum(3, keepdim=True)
+    else:
+        top = s.new_zeros(batch, heads, count, 1)
+        total = top + (1 if seen is None else seen.any(3, keepdim=True))
+    return Running(_product(s.view(grouped), v).view(batch, heads, count, -1), top, total)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -18,8 +18,9 @@ from ...problem import FP8, Problem, Tensors
 from ..sizes import ceil_div, power_of_two
 from . import spans
 from .blocks import explicit
+from .hooks import Evaluator, scorer
 from .softmax import Running, finite
-from .spans import Span, bias_and_mask, cut
+from .spans import Span, bias_and_mask, cut, own_scorer
 
 BLOCK_KEYS = 128
 HELD, HELD_ON_HOST = 1 << 25, 1 << 20
@@ -54,6 +55,13 @@ def _gather(problem: Problem, tensors: Tensors, request: Tensor | int, key: Tens
         if x.dtype in FP8:
             x = x.to(torch.promote_types(problem.q.dtype, torch.float32))
             x = x * tensors[f"{name}_scale"][:, None, None] if f"{name}_scale" in tensors else x
+        if name == "k" and (hook := problem.hooks.key) is not None:
+            b = request[..., None, None] if isinstance(request, Tensor) else key.new_tensor(request)
+            x = (
+                Evaluator(problem, tensors)
+                .vectors(hook, x, b=b, h=at[2][..., None], kv=key[:, None, :, None])
+                .to(x.dtype)
+            )
         found.append(x)
     return found
 
@@ -94,7 +102,8 @@ def requests(problem: Problem, tensors: Tensors) -> Iterator[Span]:
                 tree = _tree(tensors["draft_mask"], torch.arange(rows.start, rows.stop)[:, None], key, *request[1:3])
                 mask = tree[None, None] if mask is None else mask & tree
             own = q[:, :, rows].to(k.dtype)
-            yield Span((slice(None), rows), own, k, v, bias, mask, low - first, high - first, False)
+            hooks = own_scorer(problem, tensors, index, offset, q_len, first)
+            yield Span((slice(None), rows), own, k, v, bias, mask, low - first, high - first, False, scorer=hooks)
 
 
 def attend_listed(problem: Problem, tensors: Tensors, outputs: list[Tensor]) -> None:
@@ -137,14 +146,16 @@ def attend_listed(problem: Problem, tensors: Tensors, outputs: list[Tensor]) -> 
         mask = seen[:, None] if mask is None else mask & seen[:, None]
         k, v = _gather(problem, tensors, owner[tile, None], key)
         own = q[token[tile]].transpose(1, 2)
-        span = Span((slice(None), slice(None)), own, k, v, bias, mask, -height, width, False)
+        where = owner[tile, None], query[tile] + offset[tile], key[:, :1]
+        hooks = scorer(problem, tensors, *where) if problem.hooks.scoring else None
+        span = Span((slice(None), slice(None)), own, k, v, bias, mask, -height, width, False, scorer=hooks)
         _add(state, tile, explicit(span, problem, slice(0, height), slice(0, width)))
 
     if "sinks" in tensors:
         state = state.with_sinks(tensors["sinks"][:, None, None])
     # Rows that stand for no token go to a spare one.
     place = torch.where(query < q_len, token, tokens).flatten()
-    for output, value in zip(outputs, state.finish(), strict=False):
+    for output, value in zip(outputs, state.finish(problem.hooks.softmax), strict=False):
         padded = torch.cat([output[0], output[0, :1]])
         padded[place] = value.transpose(1, 2).flatten(0, 1).to(output.dtype)
         output[0] = padded[:tokens]

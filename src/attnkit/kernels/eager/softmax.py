@@ -31,8 +31,11 @@ class Running(NamedTuple):
         """A sink is one more key, whose value is 0."""
         return self.join(Running.finished(self.total.new_zeros(()), sinks.to(self.total.dtype)))
 
-    def finish(self) -> tuple[Tensor, Tensor]:
-        return (self.sums / self.total).masked_fill_(self.total == 0, 0), self.reference + self.total.log()
+    def finish(self, softmax: bool = True) -> tuple[Tensor, Tensor]:
+        """Without a softmax all references are 0, and a total says only whether its row saw a key."""
+        return (self.sums / (self.total if softmax else 1)).masked_fill_(
+            self.total == 0, 0
+        ), self.reference + self.total.log()
 
 
 def finite(reference: Tensor) -> Tensor:

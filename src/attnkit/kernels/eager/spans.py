@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem, Tensors
+from .hooks import Scorer, places, scorer
 
 WORTH_CUTTING = 1 << 20
 """Scores in a sequence from which skipping its padded keys repays a call for each sequence."""
@@ -39,6 +40,7 @@ class Span:
     high: int
     holes: bool
     """Whether the mask pads keys, which may then hold anything."""
+    scorer: Scorer | None = field(default=None, kw_only=True)
 
     shares_keys = False
     """Whether it holds keys that some rows must be shielded from, even if they are NaN."""
@@ -52,7 +54,7 @@ class Span:
     def plain(self) -> bool:
         """Whether it needs no mask tensor."""
         simple = at_most_causal(self.low, self.high, self.q.shape[2], self.k.shape[2])
-        return simple and self.bias is None and self.mask is None
+        return simple and self.bias is None and self.mask is None and self.scorer is None
 
     def banded(self, rows: slice, keys: slice) -> bool:
         """Whether position hides any of these keys from any of these rows."""
@@ -75,6 +77,9 @@ class Span:
     def visible(self, rows: slice, keys: slice) -> Tensor | None:
         """None if all are."""
         mask = None if self.mask is None else self.block(self.mask, rows, keys)
+        if self.scorer and (hook := self.scorer.evaluate.hooks.mask) is not None:
+            shown = self.scorer.at(hook, rows, keys)
+            mask = shown if mask is None else mask & shown
         if not self.banded(rows, keys):
             return mask
         key = torch.arange(keys.start, keys.stop, device=self.q.device)
@@ -128,11 +133,31 @@ def spans(problem: Problem, tensors: Tensors) -> Iterator[Span]:
     everything = (slice(None), slice(0, q_size))
     small = not problem.has_lengths and heads * q_size * k_size < WORTH_CUTTING
     if not on_host(problem) and not problem.uniform:
-        yield MaskedSpan(everything, q, k, v, bias, mask, -q_size, k_size, False, *_row_bounds(problem, tensors))
+        lo, hi, k_start = _row_bounds(problem, tensors)
+        hooks = _whole_scorer(problem, tensors, 0 if k_start is None else -k_start[:, 0, :, 0])
+        yield MaskedSpan(everything, q, k, v, bias, mask, -q_size, k_size, False, lo, hi, k_start, scorer=hooks)
     elif not problem.invariant and (problem.uniform or small):
-        yield Span(everything, q, k, v, bias, mask, *problem.band(q_size, k_size), problem.pads_keys)
+        hooks = _whole_scorer(problem, tensors, 0)
+        yield Span(everything, q, k, v, bias, mask, *problem.band(q_size, k_size), problem.pads_keys, scorer=hooks)
     else:
         yield from _sequences(problem, tensors, q, k, v, bias, mask)
+
+
+def _whole_scorer(problem: Problem, tensors: Tensors, first_key: Tensor | int) -> Scorer | None:
+    if not problem.hooks.scoring:
+        return None
+    sequence, position, _ = places(problem, tensors)
+    # What all rows or sequences share is given once, so that hooks work it out once.
+    sequence, position = (
+        sequence if problem.packed else sequence[:, :1],
+        position if problem.has_lengths else position[:1],
+    )
+    return scorer(problem, tensors, sequence, position, first_key)
+
+
+def own_scorer(problem: Problem, tensors: Tensors, index: int, offset: int, q_len: int, first: int) -> Scorer | None:
+    """For one sequence on the host, whose keys start at `first`."""
+    return scorer(problem, tensors, index, torch.arange(q_len)[None] + offset, first) if problem.hooks.scoring else None
 
 
 def cut(x: Tensor, batch: slice, rows: slice, keys: slice) -> Tensor:
@@ -158,6 +183,7 @@ def _sequences(
     for index, ((q_start, q_stop), (k_start, k_stop), offset) in enumerate(zip(queries, keys, offsets, strict=True)):
         batch = slice(None) if problem.packed else slice(index, index + 1)
         rows, first, end = slice(q_start, q_stop), 0, k_stop - k_start
+        offset = problem.offset(q_stop - q_start, end) if offset is None else offset
         low, high = problem.band(q_stop - q_start, end, offset)
         holes = False
         if mask is not None and problem.pads_keys:
@@ -170,7 +196,10 @@ def _sequences(
         own_bias, own_mask = (None if x is None else cut(x, batch, rows, slice(first, end)) for x in (bias, mask))
         own_mask = own_mask if holes or not problem.pads_keys else None
         own_q = q[batch, :, rows]
-        yield Span((batch, rows), own_q, own_k, own_v, own_bias, own_mask, low - first, high - first, holes)
+        hooks = own_scorer(problem, tensors, index, offset, q_stop - q_start, first)
+        yield Span(
+            (batch, rows), own_q, own_k, own_v, own_bias, own_mask, low - first, high - first, holes, scorer=hooks
+        )
 
 
 def _row_bounds(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -11,6 +11,9 @@ class Call(NamedTuple):
     lse: Any
     blocks: Any
     """Paged: the address of the number of blocks that stay. The others leave their processors to decoding."""
+    walks: Any
+    """With `distances`, what a variant's kernels have prepared, or None."""
+    distances: Any
 
 
 class Maps(NamedTuple):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from ...hooks.graph import walk
 from ...problem import ALIGNED_KEYS, FAR, Problem, Spec
+from ..sizes import ceil_div
 
 SHARED_BYTES = 227 * 1024
 MAX_DIM = 256
@@ -34,6 +37,8 @@ class Config:
     q_stages: int = 1
     halve_out: bool = False
     """The output's first part leaves in two halves, through a buffer half the size."""
+    code: Any = None
+    """A variant's, which `kernel` fills in."""
 
     @property
     def rows(self) -> int:
@@ -111,11 +116,35 @@ def _parts(dim: int) -> tuple[int, ...]:
     return next(parts for parts in ((32,), (64,), (64, 32), (128,), (128, 64), (256,)) if sum(parts) >= dim)
 
 
+def _reads_keys(problem: Problem) -> bool:
+    """Whether the score hook needs registers for the keys' positions, beyond what a table of distances gives."""
+    score, part = problem.hooks.score, problem.relative
+    nodes = walk([score] if score else [], lambda node: node is not part)
+    return any(node.op == "variable" and node.value in ("kv", "distance") for node in nodes)
+
+
+def list_counts(problem: Problem, config: Config) -> tuple[int, int, int, int]:
+    """A mask hook's lists: how many sequences, tiles of rows and heads have their own, and the most tiles in one."""
+    (size, q_size, heads, _), uses = problem.q.shape, problem.hooks.mask.uses if problem.hooks.mask else frozenset()
+    tiles = q_size // config.rows + problem.sequences + 1 if problem.packed else ceil_div(q_size, config.rows)
+    steps = ceil_div(min(problem.key_size, problem.left + problem.right + config.rows), config.keys) + 1
+    return size if "b" in uses or not problem.uniform else 1, tiles, heads if "h" in uses else 1, steps
+
+
+def lists_too_large(problem: Problem) -> bool:
+    """They have a word for each pair of tiles, which outgrows q only with very long or very many sequences."""
+    if problem.hooks.mask is None:
+        return False
+    return 4 * math.prod(list_counts(problem, configure(problem))) > max(2 * math.prod(problem.q.shape), 64 << 20)
+
+
 def configure(problem: Problem) -> Config:
     qk_parts, v_parts = _parts(problem.q.shape[3]), _parts(problem.v.shape[3])
     dim, v_dim = sum(qk_parts), sum(v_parts)
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
-    plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or problem.pairwise)
+    each_pair, tabulated = bool(problem.pairwise) or _reads_keys(problem), problem.relative is not None
+    masked = problem.hooks.mask is not None
+    plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or each_pair or masked)
     banded = min(problem.left, problem.right) < FAR
     if plain and max(dim, v_dim) <= 64 and not banded:
         config = Config(qk_parts, v_parts, 4, 64, hold_q=False, overlap=False)
@@ -125,10 +154,8 @@ def configure(problem: Problem) -> Config:
         # Two warpgroups are faster with one product 128 wide than with one of 64 and one of 32.
         v_parts = (128,) if v_dim == 96 else v_parts
         wide = v_dim > 128 or dim > 192
-        keys = 64 if wide or problem.pairwise else 128
-        config = Config(
-            qk_parts, v_parts, 2, keys, hold_q=not (wide or problem.pads_keys or problem.pairwise), overlap=True
-        )
+        crowded = wide or each_pair or tabulated or problem.pads_keys
+        config = Config(qk_parts, v_parts, 2, 64 if wide or each_pair else 128, hold_q=not crowded, overlap=True)
     specs = problem.pairwise.values()
     if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):
         staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))

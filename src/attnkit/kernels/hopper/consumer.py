@@ -17,13 +17,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ..batch import visible_keys
-from ..scores import key_scale, rescaled, score, unit_of
+from ..branching import keep_branch
+from ..scores import key_scale, row_values, score, unit_of
 from ..softmax import LOG2E, finite, weight
 from .arguments import Team
 from .epilogue import epilogue
-from .inputs import bias_and_mask, unpadded
-from .pipeline import Ring, keep_branch, pass_turn, release, slot, take_turn, wait_full
+from .inputs import bias_and_mask, hook_inputs, lean, needs_word, own_rows, place_of, unmasked
+from .pipeline import Ring, pass_turn, release, slot, take_turn, wait_full
 from .tiles import (
+    accumulator,
     any_row,
     between,
     hide,
@@ -62,6 +64,8 @@ class Query(NamedTuple):
     """In the Q ring."""
     last: Any
     """The `State.n` of the last step that reads it."""
+    per_row: Any
+    """What the score hook has worked out for its rows."""
 
 
 @gluon.jit
@@ -105,31 +109,42 @@ def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.ten
 @gluon.jit
 def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
     KEYS: gl.constexpr = config.keys
+    SOFTMAX: gl.constexpr = config.code.softmax
     work = read(team.rings.queue, tile)
     how = team.call.scoring
     k_scale = key_scale(how, work.head // team.call.group)
     unit = unit_of(how, k_scale)
-    key, row = first_key(work, step, KEYS), work.row + 64 * team.group
+    key, row = first_key(team.call, work, step, KEYS), work.row + 64 * team.group
     rows = row + gl.arange(0, 64, state.reference.type.layout)
     bias, mask = bias_and_mask(team, work, rows, key, state.n, config)
+    hook, word = (
+        hook_inputs(team, work, q.per_row, key, config),
+        unmasked(team, work, step, key, state.total, config, True),
+    )
     s, sums = start_products(state, q, team, config)
 
     lo_first, hi_first = visible_keys(work.seq, row)
     lo_last, hi_last = visible_keys(work.seq, row + 63)
     sees = (row < work.seq.q_len) & (lo_first < key + KEYS) & (hi_last > key)
-    last = gl.where(step == 0, gl.where(row < work.seq.q_len, float("-inf"), 0.0), state.reference)
+    last = gl.where(step == 0, gl.where(row < work.seq.q_len, config.code.hidden, 0.0), state.reference)
     reference = last
     if sees:
-        s = score(s, how, bias, mask, k_scale)
-        if (lo_last > key) | (hi_first < key + KEYS) | (work.seq.holes != 0):
+        s = score(s, how, bias, mask, hook, config.code, k_scale)
+        if (lo_last > key) | (hi_first < key + KEYS) | needs_word(team, work, step):
             # Rows past the length act as the last one, so that they too have a reference.
             lo, hi = visible_keys(work.seq, gl.minimum(rows, work.seq.q_len - 1))
-            s = hide(s, between(lo - key, hi - key, state.total) & unpadded(team, work, step, state.total, KEYS))
-        reference = gl.maximum(last, gl.max(s, 1))
+            s = hide(s, between(lo - key, hi - key, state.total) & word, SOFTMAX)
+        if SOFTMAX:
+            reference = gl.maximum(last, gl.max(s, 1))
+        if config.code.lean is not None and (step == 0) & (work.edges < work.steps):
+            reference += lean(team, work, key, unit, config)
     sums = end_products(sums, team.rings.v, state.n, config)
     base = finite(reference)
     fade = weight(last, base, unit)
-    if sees:
+    if not SOFTMAX:
+        weights = pack(gl.where(sees, s, 0.0), team.rings.v.parts[0].dtype)
+        total = gl.zeros_like(state.total) + 1
+    elif sees:
         if how.bias is not None or work.attempt == CAREFUL:
             keep_branch()
             s, base = s - base[:, None], gl.zeros_like(base)
@@ -140,8 +155,10 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
 
     if step == 0:
         if tile > 0:
-            sums = epilogue(state.reference, state.total, sums, team.call, team.out, team.rings, tile - 1, team.group)
-    else:
+            sums = epilogue(
+                state.reference, state.total, sums, team.call, team.out, team.rings, tile - 1, team.group, SOFTMAX
+            )
+    elif SOFTMAX:
         total += scale_rows((state.total,), fade)[0]
         sums = scale_rows(sums, fade)
     return State(weights, reference, total, sums, step == 0, state.n + 1)
@@ -152,15 +169,22 @@ def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, 
     how = team.call.scoring
     k_scale = key_scale(how, work.head // team.call.group)
     unit = unit_of(how, k_scale)
-    word = unpadded(team, work, step, state.total, config.keys)
+    SOFTMAX: gl.constexpr = config.code.softmax
+    key = first_key(team.call, work, step, config.keys)
+    hook, word = (
+        hook_inputs(team, work, q.per_row, key, config),
+        unmasked(team, work, step, key, state.total, config, False),
+    )
     s, sums = start_products(state, q, team, config)
-    s = rescaled(s, how, k_scale)
-    if team.call.batch.key_bits is not None and work.seq.holes != 0:
-        s = hide(s, word)
-    e = quick_weights(s, state.reference, unit)
-    added = lane_sums(e)
-    reference, total = state.reference, state.total + added
-    NARROW: gl.constexpr = team.rings.v.parts[0].dtype == gl.float16
+    s = score(s, how, 0, 0, hook, config.code, k_scale)
+    if (team.call.batch.key_bits is not None or team.call.walks is not None) and needs_word(team, work, step):
+        s = hide(s, word, SOFTMAX)
+    e, reference, total = s, state.reference, state.total
+    if SOFTMAX:
+        e = quick_weights(s, reference, unit)
+        added = lane_sums(e)
+        total += added
+    NARROW: gl.constexpr = SOFTMAX and team.rings.v.parts[0].dtype == gl.float16
     if NARROW:
         high = any_row(added > FP16_LIMIT, team.rings.boards.index(team.group))
     sums = end_products(sums, team.rings.v, state.n, config)
@@ -174,14 +198,16 @@ def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, 
 
 
 @gluon.jit
-def take_query(ring: Ring, item: gl.tensor, last: gl.tensor, config: gl.constexpr) -> Query:
+def take_query(team: Team, work: Work, item: gl.tensor, last: gl.tensor, config: gl.constexpr) -> Query:
+    ring, place = team.rings.q, place_of(work, own_rows(team, work, accumulator(config.keys)))
+    values = row_values(team.call.scoring, place, config.code)
     wait_full(ring, item)
     parts = [buffer.index(slot(ring, item)) for buffer in ring.parts]
     if config.hold_q:
         parts = [parts[0].load(operand(config.keys))] + parts[1:]
     if config.all_held:
         release(ring, item)
-    return Query(parts, item, last)
+    return Query(parts, item, last, values)
 
 
 @gluon.jit
@@ -197,7 +223,7 @@ def consumer(team: Team, config: gl.constexpr) -> None:
     tile = 0
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
-        q = take_query(rings.q, tile * config.warpgroups + team.group, state.n + work.steps - 1, config)
+        q = take_query(team, work, tile * config.warpgroups + team.group, state.n + work.steps - 1, config)
         for step in range(work.steps if PAIRWISE else work.edges):
             state = edge_step(state, q, team, tile, step, config)
         if not PAIRWISE:

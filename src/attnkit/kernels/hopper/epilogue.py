@@ -39,6 +39,7 @@ def epilogue(
     rings: Rings,
     tile: gl.tensor,
     group: gl.tensor,
+    SOFTMAX: gl.constexpr,
 ) -> gl.tuple:
     """Returns the outputs, which take over the sums' registers."""
     work = read(rings.queue, tile)
@@ -49,7 +50,7 @@ def epilogue(
     total = gl.convert_layout(gl.sum(lane_totals, 1), reference.type.layout, assert_trivial=True)
     total = gl.where(rows < work.seq.q_len, total, 0.0)
     true_reference = gl.where(keyless, float("-inf"), reference * unit_of(how, key_scale(how, kv_head)))
-    factor, lse = finish(true_reference, total, how.sinks, work.head)
+    factor, lse = finish(true_reference, total, how.sinks, work.head, SOFTMAX)
     if how.v_scale is not None:
         factor *= element(how.v_scale, kv_head)
     if call.lse is not None:

@@ -1,15 +1,20 @@
-"""A step's bias and masks, in the layout of its scores. Consumers read them before they wait for the scores."""
+"""A step's bias, masks and hook inputs, in the layout of its scores. Consumers read them before they wait for those."""
 
 from __future__ import annotations
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..scores import pairwise
+from ..batch import visible_keys
+from ..hooks.walks import bits_of, mask_word
+from ..scores import gather, pairwise
 from .arguments import Team
 from .pipeline import slot, wait_full
-from .tiles import accumulator, lane_index
+from .tiles import accumulator, along_diagonals, lane_index
 from .work import Work, tile_words
+
+LEAN_MARGIN = gl.constexpr(10.0)
+"""A reference stays this far below where the bias alone would put it, since q·k may be lower there."""
 
 
 @gluon.jit
@@ -32,10 +37,78 @@ def bias_and_mask(
 
 
 @gluon.jit
-def unpadded(team: Team, work: Work, step: gl.tensor, like: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+def unpadded(team: Team, work: Work, key: gl.tensor, like: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     """For each lane, a word with a bit for each key that the key-padding mask leaves."""
     if team.call.batch.key_bits is None:
         return -1
     else:
-        word = gl.load(tile_words(team.call.batch, work, step, KEYS) + lane_index(like), work.seq.holes != 0, -1)
+        word = gl.load(tile_words(team.call, work, key, KEYS) + lane_index(like), work.seq.holes != 0, -1)
         return gl.broadcast(word, like)[0]
+
+
+@gluon.jit
+def own_rows(team: Team, work: Work, LAYOUT: gl.constexpr) -> gl.tensor:
+    """As [row, 1]. Those past the length act as the last one."""
+    return gl.minimum(work.row + 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), work.seq.q_len - 1)[
+        :, None
+    ]
+
+
+@gluon.jit
+def place_of(work: Work, rows: gl.tensor) -> gl.tuple:
+    return work.index, work.head, rows + work.seq.offset
+
+
+@gluon.jit
+def unmasked(
+    team: Team, work: Work, step: gl.tensor, key: gl.tensor, like: gl.tensor, config: gl.constexpr, EDGE: gl.constexpr
+) -> gl.tensor:
+    """As `unpadded`, for the mask hook too. Tiles whose bits found no room are all edges, and work them out here."""
+    LANES: gl.constexpr = like.type.layout
+    word, walks = unpadded(team, work, key, like, config.keys), team.call.walks
+    if walks is not None:
+        row, lane = 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LANES)), lane_index(like)
+        stored = step < (gl.minimum(work.right, walks.quota) if EDGE else work.right)
+        bits = gl.load(bits_of(walks, work.anchor, step, config.rows) + (row[:, None] * 4 + lane), stored, -1)
+        if EDGE and (step >= walks.quota) & (step < work.right):
+            stages = team.call.scoring.stages
+            rows = config.code.mask_rows(stages.mask_rows, place_of(work, own_rows(team, work, LANES)))
+            bits = gl.zeros_like(bits)
+            for bit in range(config.keys // 4):
+                bits = mask_word(stages, rows, key, lane, bits, bit, config.code)
+        word = bits if team.call.batch.key_bits is None else bits & word
+    return word
+
+
+@gluon.jit
+def needs_word(team: Team, work: Work, step: gl.tensor) -> gl.tensor:
+    holes = team.call.batch.key_bits is not None and work.seq.holes != 0
+    return holes if team.call.walks is None else (step < work.right) | holes
+
+
+@gluon.jit
+def hook_inputs(team: Team, work: Work, values: gl.tuple, key: gl.tensor, config: gl.constexpr) -> gl.tuple:
+    """What `score` takes."""
+    SCORES: gl.constexpr = accumulator(config.keys)
+    columns = gl.arange(0, config.keys, gl.SliceLayout(0, SCORES))[None, :]
+    gathered, table = gather(team.call.scoring, values, key + columns, config.code), team.call.distances
+    if table is not None:
+        # Only a tile that has nothing to see can lie outside the table.
+        corner = key - (work.row + 64 * team.group + work.seq.offset) + table.shift
+        corner = gl.minimum(gl.maximum(corner, 64), table.size - 1 - config.keys)
+        plane = table.data + (work.index.to(gl.int64) * table.batch + work.head.to(gl.int64) * table.head)
+        entry = corner + columns - gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
+        gathered = gathered + (along_diagonals(plane + 2 * entry),)
+    return values, gathered, key + columns
+
+
+@gluon.jit
+def lean(team: Team, work: Work, key: gl.tensor, unit: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """How far to raise a reference that comes from this tile, if the score hook favours keys near the query."""
+    rows, stages = own_rows(team, work, accumulator(config.keys)), team.call.scoring.stages
+    place = place_of(work, rows)
+    lo, hi = visible_keys(work.seq, rows)
+    near = gl.minimum(gl.maximum(place[2], lo), hi - 1)
+    here = gl.minimum(gl.maximum(near, key), key + config.keys - 1)
+    gap = config.code.lean(stages.lean, place, near) - config.code.lean(stages.lean, place, here) - LEAN_MARGIN / unit
+    return gl.max(gl.where((gap > 0) & (gap < float("inf")), gap, 0.0), 1)

@@ -15,6 +15,9 @@ from ...hardware import Hardware
 from ...problem import Problem, Spec
 from ..addressing import view
 from ..chaining import follow
+from ..hooks.code import bind, lean_stage, mask_stages, score_stages
+from ..hooks.distances import tabulate
+from ..hooks.walks import listing
 from ..launch import Launch, Pointer
 from ..paged.pages import table
 from ..portable.survey import Planned, survey
@@ -22,7 +25,7 @@ from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
-from .config import configure
+from .config import configure, list_counts
 from .consumer import consumer
 from .loader import key_loader, query_loader
 from .maps import buffer, buffers, tiled
@@ -58,22 +61,30 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
         tuple(tiled(name, x, 64, (config.keys,)) for name, x in problem.pairwise.items() if config.staged_bytes),
         table(problem) if config.page_size else None,
     )
+    lists = listing(problem, target, batch, list_counts(problem, config), config.rows, config.keys, config.align)
+    distances = tabulate(problem, target, problem.relative)
+    stages = score_stages(problem, target, distances.score) | lean_stage(problem, target)
+    code, arguments = bind(problem, stages | mask_stages(problem, target, None))
     call = Call(
         batch,
-        scoring(problem, target),
+        scoring(problem, target, arguments),
         problem.group,
         view("lse", problem.specs.get("lse")),
         planned and planned.blocks,
+        lists.walks,
+        distances.table,
     )
     launch = Launch(
         hopper_attention,
         min(most_tiles, target.processors),
-        (maps, call, tile_order, gl.constexpr(config)),
+        (maps, call, tile_order, gl.constexpr(replace(config, code=gl.constexpr(code)))),
         target,
         Replicating(config),
-        chained=problem.paged,
+        chained=problem.paged or bool(lists.launches or distances.launches),
     )
-    return Program(device, [*launches, launch], problem.outputs | scratch | counters, zeroed=counters)
+    buffers = problem.outputs | scratch | counters | lists.scratch | distances.scratch
+    launches = [*launches, *distances.launches, *lists.launches, launch]
+    return Program(device, launches, buffers, zeroed=() if lists.launches else counters)
 
 
 @gluon.jit
@@ -108,14 +119,14 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         barriers(1, 1, consumer_index()),
     )
     fence_async_shared()
-    follow(call.blocks is not None)
+    follow(call.blocks is not None or call.walks is not None or call.distances is not None)
     team, hungry = Team(call, maps.out, rings, consumer_index()), rings.hungry.index(0)
     if PAGED:
         gl.warp_specialize(
             [
                 (consumer, (team, config)),
-                (page_loader, (maps, rings, order.group, config, gl.constexpr(0))),
-                (page_loader, (maps, rings, order.group, config, gl.constexpr(1))),
+                (page_loader, (maps, rings, call, config, gl.constexpr(0))),
+                (page_loader, (maps, rings, call, config, gl.constexpr(1))),
                 (query_loader, (maps, rings, config)),
                 (scheduler, (rings.queue, hungry, call, order, config)),
             ],
@@ -126,7 +137,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         gl.warp_specialize(
             [
                 (consumer, (team, config)),
-                (key_loader, (maps, rings, call.batch, order.group, config)),
+                (key_loader, (maps, rings, call, config)),
                 (query_loader, (maps, rings, config)),
                 (scheduler, (rings.queue, hungry, call, order, config)),
             ],

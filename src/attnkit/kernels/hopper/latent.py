@@ -20,14 +20,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..addressing import row_of
+from ..branching import keep_branch
 from ..chaining import enter, leave
+from ..hooks.code import Code
 from ..paged.attention import PROBED, Grid, lane_of
 from ..paged.jobs import Segment, Step, cdiv, segment, tally
 from ..paged.pages import key_rows, pages_of
-from ..paged.rows import Rows, Tensors, emit, hidden, real_keys, rows_of, scored, seen_by_all
+from ..paged.rows import Rows, Tensors, emit, real_keys, rows_of, scored, seen_by_all, visible
 from ..scores import Scoring
 from ..softmax import finite, weight
-from .pipeline import Ring, barriers, gather_load, keep_branch, release, slot, wait_free, wait_full
+from .pipeline import Ring, barriers, gather_load, release, slot, wait_free, wait_full
 from .tiles import accumulator, lane_sums, operand, scale_rows, zeros
 
 ROWS, KEYS, LATENT, REST = map(gl.constexpr, (64, 64, 512, 64))
@@ -35,6 +37,8 @@ HALF = gl.constexpr(LATENT.value // 2)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 QUERIES = gl.constexpr(2)
 """The slot after K's two."""
+PLAIN = gl.constexpr(Code())
+"""It takes no call that has hooks."""
 SCORER, HELPER, COPIER = map(gl.constexpr, range(3))
 
 
@@ -78,7 +82,7 @@ def emit_half(
 ) -> None:
     rows = own_rows(team, seg, lane, accumulator(HALF), sizes, KIND)
     columns = FIRST + gl.arange(0, HALF, gl.SliceLayout(0, accumulator(HALF)))
-    emit(team.x, team.how, seg, rows, state, columns, LATENT)
+    emit(team.x, team.how, seg, rows, state, columns, LATENT, True)
 
 
 @gluon.jit
@@ -145,10 +149,10 @@ def scorer(
                 k.parts[j].index(q), k.parts[j].index(at).permute((1, 0)), s, use_acc=j > 0, is_async=True
             )
         key = start + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
-        s = scored(warpgroup_mma_wait(0, deps=[s]), team.how, seg, rows, key)
+        s = scored(warpgroup_mma_wait(0, deps=[s]), team.how, seg, rows, key, (), PLAIN)
         if (start < all_from) | (start + KEYS > all_to):
             keep_branch()
-            s = hidden(s, team.x, team.step, seg, rows, key)
+            s = gl.where(visible(team.x, team.step, seg, rows, key), s, float("-inf"))
         # The helper rescales while the weights are made, and has the tensor cores while the scorer rescales.
         last, top = top, gl.maximum(top, gl.max(s, 1))
         fade = weight(last, finite(top), unit)
@@ -197,7 +201,14 @@ def warpgroup(team: Team, sizes: gl.constexpr, tile: gl.constexpr, KIND: gl.cons
 
 @gluon.jit
 def latent_attention(
-    x: Tensors, step: Step, how: Scoring, grid: Grid, sizes: gl.constexpr, tile: gl.constexpr, KIND: gl.constexpr
+    x: Tensors,
+    step: Step,
+    how: Scoring,
+    grid: Grid,
+    sizes: gl.constexpr,
+    tile: gl.constexpr,
+    code: gl.constexpr,
+    KIND: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = x.q.data.dtype.element_ty
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)

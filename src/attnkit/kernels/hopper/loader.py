@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ..batch import Batch, lane_keys
-from .arguments import Maps, Rings
+from ..batch import lane_keys
+from .arguments import Call, Maps, Rings
 from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
 from .work import FAST, Work, first_key, more_work, read, tile_words
@@ -57,21 +57,21 @@ def zero_row(part: gl.shared_memory_descriptor, slot: gl.tensor, row: gl.tensor)
 
 
 @gluon.jit
-def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, step: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
-    return corner(x, work.batch, kv_head, work.seq.k_start, work.seq.end, first_key(work, step, KEYS))
+def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, key: gl.tensor) -> gl.tuple:
+    return corner(x, work.batch, kv_head, work.seq.k_start, work.seq.end, key)
 
 
 @gluon.jit
 def fill_scores(
-    maps: Maps, rings: Rings, n: gl.tensor, work: Work, kv_head: gl.tensor, step: gl.tensor, config: gl.constexpr
+    maps: Maps, rings: Rings, n: gl.tensor, work: Work, kv_head: gl.tensor, key: gl.tensor, config: gl.constexpr
 ) -> None:
     """What a step's scores are made of: K, and any staged bias and mask."""
-    fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, step, config.keys))
-    fill_staged(maps, rings, n, work, step, config)
+    fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, key))
+    fill_staged(maps, rings, n, work, key, config)
 
 
 @gluon.jit
-def fill_staged(maps: Maps, rings: Rings, n: gl.tensor, work: Work, step: gl.tensor, config: gl.constexpr) -> None:
+def fill_staged(maps: Maps, rings: Rings, n: gl.tensor, work: Work, key: gl.tensor, config: gl.constexpr) -> None:
     """Call once K's slot is free."""
     if config.staged_bytes:
         landed = rings.staged.full.index(slot(rings.staged, n))
@@ -81,11 +81,11 @@ def fill_staged(maps: Maps, rings: Rings, n: gl.tensor, work: Work, step: gl.ten
                 x = maps.staged[i]
                 at = corner(x, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
                 box = as_box(rings.staged.parts[i].index(slot(rings.staged, n) * config.warpgroups + w), x.maps[0])
-                tma_load(x.maps[0], [at[0], at[1], at[2], at[3], first_key(work, step, config.keys)], landed, box)
+                tma_load(x.maps[0], [at[0], at[1], at[2], at[3], key], landed, box)
 
 
 @gluon.jit
-def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config: gl.constexpr) -> None:
+def key_loader(maps: Maps, rings: Rings, call: Call, config: gl.constexpr) -> None:
     KEYS: gl.constexpr = config.keys
     unscrubbed = rings.unscrubbed.index(0)
     # V runs one item behind K. The first P·V belongs to no tile: it reads whatever is there, and is thrown away.
@@ -93,20 +93,22 @@ def key_loader(maps: Maps, rings: Rings, batch: Batch, group: gl.tensor, config:
     tile, n, scrubs = 0, 0, 0
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
-        kv_head = work.head // group
-        suspect = (work.attempt != FAST) & (work.seq.holes != 0) & (work.anchor < work.seq.end)
-        fill_scores(maps, rings, n, work, kv_head, 0, config)
+        kv_head = work.head // call.group
+        following = first_key(call, work, 0, KEYS)
+        suspect = (work.attempt != FAST) & (work.seq.holes != 0) & (following < work.seq.end)
+        fill_scores(maps, rings, n, work, kv_head, following, config)
         for step in range(work.steps):
-            n += 1
+            n, key = n + 1, following
             mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - config.lead, 0))
             # A consumer needs the next K with this V, and K's slot comes free first.
             if step + 1 < work.steps:
-                fill_scores(maps, rings, n, work, kv_head, step + 1, config)
-            at = keys_at(maps.v, work, kv_head, step, KEYS)
-            if batch.key_bits is not None and suspect:
+                following = first_key(call, work, step + 1, KEYS)
+                fill_scores(maps, rings, n, work, kv_head, following, config)
+            at = keys_at(maps.v, work, kv_head, key)
+            if call.batch.key_bits is not None and suspect:
                 copy(maps.v, rings.v, n, at, unscrubbed)
                 mbarrier.wait(unscrubbed, scrubs & 1)
-                scrub(rings.v, n, tile_words(batch, work, step, KEYS), KEYS)
+                scrub(rings.v, n, tile_words(call, work, key, KEYS), KEYS)
                 mbarrier.arrive(rings.v.full.index(slot(rings.v, n)))
                 scrubs += 1
             else:

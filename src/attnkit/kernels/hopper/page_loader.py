@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..paged.pages import bounded, pages_of
-from .arguments import Maps, Rings
+from .arguments import Call, Maps, Rings
 from .loader import fill_staged
 from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
@@ -51,7 +51,7 @@ def copy_columns(
 
 
 @gluon.jit
-def page_loader(maps: Maps, rings: Rings, group: gl.tensor, config: gl.constexpr, VALUES: gl.constexpr) -> None:
+def page_loader(maps: Maps, rings: Rings, call: Call, config: gl.constexpr, VALUES: gl.constexpr) -> None:
     PAGE: gl.constexpr = config.page_size
     BOX: gl.constexpr = config.box
     x, ring = maps.v if VALUES else maps.k, rings.v if VALUES else rings.k
@@ -66,7 +66,7 @@ def page_loader(maps: Maps, rings: Rings, group: gl.tensor, config: gl.constexpr
         for step in range(work.steps):
             if VALUES:
                 mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - config.lead, 0))
-            first = first_key(work, step, config.keys)
+            first = first_key(call, work, step, config.keys)
             key = first + lane % (config.keys // BOX) * BOX
             pages = bounded(maps.table, pages_of(maps.table, work.seq.k_start, key, work.seq.end, PAGE)).to(gl.int32)
             wait_free(ring, n)
@@ -77,9 +77,9 @@ def page_loader(maps: Maps, rings: Rings, group: gl.tensor, config: gl.constexpr
                 # TMA fills with zeros what lies past this length.
                 length = gl.maximum(gl.minimum(work.seq.end - start, BOX), 0)
                 page = gl.max(gl.where(lane == box, pages, 0), 0)
-                copy_box(x, ring, n, box, corner(x, page, work.head // group, offset, length, 0), config)
+                copy_box(x, ring, n, box, corner(x, page, work.head // call.group, offset, length, 0), config)
             if not VALUES:
-                fill_staged(maps, rings, n, work, step, config)
+                fill_staged(maps, rings, n, work, first, config)
             n += 1
         release(rings.queue, tile)
         tile += 1

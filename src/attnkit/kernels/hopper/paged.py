@@ -11,7 +11,7 @@ from ...problem import FP8, Problem
 from ..launch import Compiling
 from ..paged.config import narrow_height, tiles
 from ..paged.kernel import Engines, Kernel, Long
-from .config import MAX_DIM, configure, unreachable
+from .config import MAX_DIM, configure, lists_too_large, unreachable
 from .kernel import program
 from .latent import KEYS, LATENT, REST, ROWS, latent_attention
 
@@ -24,7 +24,14 @@ def engines(problem: Problem, target: Hardware) -> Engines:
     if unreachable(problem.q) or unreachable(problem.specs["out"]):
         return Engines()
     readable = problem.k.dtype not in FP8 and not (unreachable(problem.k) or unreachable(problem.v))
-    if readable and problem.latent and v_dim == LATENT.value and dim <= LATENT.value + REST.value:
+    readable &= problem.hooks.key is None
+    if (
+        readable
+        and problem.latent
+        and not problem.hooks.scoring
+        and v_dim == LATENT.value
+        and dim <= LATENT.value + REST.value
+    ):
         short = tiles(problem, target)[0]
         tile = replace(short, rows=ROWS.value, keys=KEYS.value, warps=4, resident=1, registers=168)
         tall = Kernel(tile, latent_attention, Compiling(GluonASTSource))
@@ -32,6 +39,6 @@ def engines(problem: Problem, target: Hardware) -> Engines:
         return Engines(narrow=tall if narrow_height(problem, tile.rows) > short.rows else None, wide=tall)
     staged = not readable or problem.k.shape[1] % LEAST_BOX != 0
     # Whether a request's copy finds room depends on its batch mates.
-    if max(dim, v_dim) > MAX_DIM or (staged and problem.invariant):
+    if max(dim, v_dim) > MAX_DIM or (staged and problem.invariant) or lists_too_large(problem):
         return Engines()
     return Engines(Long(configure(problem).rows, staged, program))

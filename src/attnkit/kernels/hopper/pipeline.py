@@ -71,12 +71,6 @@ def instruction(TEXT: gl.constexpr, operand: gl.tensor = 0) -> None:
 
 
 @gluon.jit
-def keep_branch() -> None:
-    """In a rare branch, this stops the compiler from computing both sides and selecting."""
-    instruction("// rare")
-
-
-@gluon.jit
 def take_turn(group: gl.tensor) -> None:
     """Consumers start their products in turn, so that one has the tensor cores while another exponentiates."""
     instruction("bar.sync $1, 256;", FIRST_TURN_BARRIER + group)

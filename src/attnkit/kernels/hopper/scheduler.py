@@ -12,7 +12,7 @@ from ...problem import Problem
 from ..batch import Batch, sequence
 from .arguments import Call
 from .pipeline import Ring, slot, wait_free
-from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, read, walk, write, write_word
+from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, listed_walk, read, walk, write, write_word
 
 TAIL_ROUNDS = 2
 CLAIM_ROUNDS = 4
@@ -25,7 +25,6 @@ class Order(NamedTuple):
     """Tiles go head by head, so that the blocks at work share their K and V in L2."""
 
     heads: Any
-    group: Any
     tail: Any
     """About this many tiles at the end go by rows instead, last (if causal, longest) first, to even out the finish."""
     claims: Any
@@ -34,12 +33,13 @@ class Order(NamedTuple):
 
 def order(problem: Problem, tiles: int, processors: int) -> Order:
     q_size, k_size = problem.q.shape[1], problem.key_size
-    even = problem.uniform and problem.band(q_size, k_size) == (-q_size, k_size)
-    # A survey zeroes the counter in passing. Otherwise that takes a launch, which a short run does not repay.
-    # Equal tiles in fixed rounds stay in step, and so share more of their K and V in L2.
-    claims = not problem.uniform or (not even and tiles > CLAIM_ROUNDS * processors)
+    surveyed = not problem.uniform or problem.hooks.mask is not None
+    even = not surveyed and problem.band(q_size, k_size) == (-q_size, k_size)
+    # A survey, or a mask's listing, zeroes the counter in passing. Otherwise that takes a launch, which a short
+    # run does not repay. Equal tiles in fixed rounds stay in step, and so share more of their K and V in L2.
+    claims = surveyed or (not even and tiles > CLAIM_ROUNDS * processors)
     tail = 0 if even else TAIL_ROUNDS * processors if claims else tiles
-    return Order(problem.q.shape[2], problem.group, tail, int(claims))
+    return Order(problem.q.shape[2], tail, int(claims))
 
 
 @gluon.jit
@@ -63,27 +63,32 @@ def place(number: gl.tensor, lanes: gl.tensor, blocks: gl.tensor, tail: gl.tenso
 
 @gluon.jit
 def describe(
-    number: gl.tensor, tiles: gl.tensor, attempt: gl.tensor, batch: Batch, order: Order, config: gl.constexpr
+    number: gl.tensor, tiles: gl.tensor, attempt: gl.tensor, call: Call, order: Order, config: gl.constexpr
 ) -> Work:
     """Tile -1 has no rows."""
-    rowless = number < 0
+    batch, rowless = call.batch, number < 0
     number, attempt = gl.maximum(number, 0), gl.where(rowless, CAREFUL, attempt)
     if batch.tiles is None:
         blocks = (batch.q_size + config.rows - 1) // config.rows
         lane, block = place(number, batch.size * order.heads, blocks, order.tail)
         index, head = lane // order.heads, lane % order.heads
-        seq = sequence(batch, index)
+        seq, dense, listed = sequence(batch, index), index, block
     else:
         entry = batch.tiles + 1 + number // order.heads * 2
-        seq = sequence(batch, gl.load(entry))
+        index = gl.load(entry)
+        seq = sequence(batch, index)
         blocks = (seq.rows + config.rows - 1) // config.rows
         first = gl.load(entry + 1) * order.heads
         later = tiles - first - blocks * order.heads
         head, block = place(number - first, order.heads, blocks, order.tail - later)
-        index = number * 0
+        dense, listed = number * 0, gl.load(entry + 1) + block
     row = gl.where(rowless, seq.rows, block * config.rows)
-    steps, edges, right, anchor = walk(seq, row, attempt, config)
-    return Work(steps, edges, right, anchor, index, head, row, attempt, number, seq)
+    if call.walks is None:
+        steps, edges, right, anchor = walk(seq, row, attempt, config)
+    else:
+        listed = dense * call.walks.sequence + listed * call.walks.tile + head * call.walks.head
+        steps, edges, right, anchor = listed_walk(call.walks, listed, rowless, attempt)
+    return Work(steps, edges, right, anchor, dense, index, head, row, attempt, number, seq)
 
 
 @gluon.jit
@@ -129,7 +134,7 @@ def scheduler(queue: Ring, hungry: gl.shared_memory_descriptor, call: Call, orde
             more = number < tiles
         if (number < tiles) | unflushed:
             unflushed = number < tiles
-            write(queue, issued, describe(gl.where(unflushed, number, -1), tiles, attempt, batch, order, config))
+            write(queue, issued, describe(gl.where(unflushed, number, -1), tiles, attempt, call, order, config))
             mbarrier.arrive(queue.full.index(slot(queue, issued)))
             issued += 1
     write_word(queue, issued, 0, 0)

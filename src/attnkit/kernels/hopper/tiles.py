@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ..batch import bits_from
 from .pipeline import Ring, slot
 
 
@@ -90,16 +91,8 @@ def scale_rows(parts: gl.tuple, factor: gl.tensor) -> Any:
     return [part * per_row(factor, part)[:, None] for part in parts]
 
 
-@gluon.jit
-def bits_from(column: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    """A bit for each of the lane's scores at `column` or right of it. PTX defines shifts past 31 as 0."""
-    ahead = gl.maximum(column - 2 * lane, 0)
-    skipped = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
-    return gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [skipped], gl.int32, True, 1)
-
-
 @gluon.constexpr_function
-def hide_text(count: int) -> str:
+def hide_text(count: int, softmax: bool) -> str:
     """PTX for a lane's scores in both its rows: outputs, scores, then words. Tested in bit order, seven bits
     become predicates in one instruction."""
     text = "{ .reg .pred p; .reg .b32 t;"
@@ -107,13 +100,13 @@ def hide_text(count: int) -> str:
         for bit in range(count // 2):
             i = bit // 2 * 4 + row * 2 + bit % 2
             text += f" and.b32 t, ${2 * count + row * 2}, {1 << bit}; setp.ne.b32 p, t, 0;"
-            text += f" selp.b32 ${i}, ${count + i}, 0xff800000, p;"
+            text += f" selp.b32 ${i}, ${count + i}, {'0xff800000' if softmax else 0}, p;"
     return text + " }"
 
 
 @gluon.constexpr_function
-def hide_operands(count: int) -> str:
-    return ",".join(["=r"] * count + ["r"] * 2 * count)
+def operands(count: int, inputs: str) -> str:
+    return ",".join(["=r"] * count + [kind for kind in inputs for _ in range(count)])
 
 
 @gluon.jit
@@ -130,13 +123,34 @@ def between(lo: gl.tensor, hi: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def hide(s: gl.tensor, word: gl.tensor) -> gl.tensor:
-    """-inf for each score whose bit is 0. Testing a bit is cheaper than two comparisons and a mask."""
+def hide(s: gl.tensor, word: gl.tensor, SOFTMAX: gl.constexpr) -> gl.tensor:
+    """Drops each score whose bit is 0. Testing a bit is cheaper than two comparisons and a mask."""
     lanes = by_lane(s)
     spread, _ = gl.broadcast(gl.expand_dims(gl.expand_dims(word, 1), 3), lanes)
     spread = gl.convert_layout(spread.reshape(s.shape), s.type.layout, assert_trivial=True)
     COUNT: gl.constexpr = s.shape[1] // 2
-    return gl.inline_asm_elementwise(hide_text(COUNT), hide_operands(COUNT), [s, spread], gl.float32, True, COUNT)
+    TEXT: gl.constexpr = hide_text(COUNT, SOFTMAX)
+    return gl.inline_asm_elementwise(TEXT, operands(COUNT, "rr"), [s, spread], gl.float32, True, COUNT)
+
+
+@gluon.constexpr_function
+def diagonals_text(count: int) -> str:
+    """PTX for a lane's scores in both its rows: outputs, then addresses. Its second row is 8 below its first, and so
+    meets the same distances 8 columns further on. Of the addresses, only that of the second row's first score is used."""
+    text = "{ .reg .b32 t<" + str(count // 2 + 2) + ">;"
+    for group in range(count // 4 + 1):
+        text += f" ld.global.v2.b32 {{t{2 * group}, t{2 * group + 1}}}, [${count + 2} + {64 * group}];"
+    for i in range(count):
+        text += f" mov.b32 ${i}, t{2 * (i // 4 + 1 - i // 2 % 2) + i % 2};"
+    return text + " }"
+
+
+@gluon.jit
+def along_diagonals(addresses: gl.tensor) -> gl.tensor:
+    """Loads a tile from a table of `Distances`, in about a quarter as many loads as it has scores."""
+    COUNT: gl.constexpr = addresses.shape[1] // 2
+    words = addresses.to(gl.int64)
+    return gl.inline_asm_elementwise(diagonals_text(COUNT), operands(COUNT, "l"), [words], gl.float32, False, COUNT)
 
 
 @gluon.jit

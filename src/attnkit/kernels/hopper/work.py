@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..batch import ALIGNED, Batch, Sequence, key_words, visible_keys
+from ..batch import ALIGNED, Sequence, key_words, visible_keys
+from ..hooks.walks import EDGES, MASKED, STEPS, Walks, list_of, listed_key
+from .arguments import Call
 from .pipeline import Ring, slot, wait_full
 
 FAST = gl.constexpr(0)
@@ -21,12 +23,15 @@ class Work(NamedTuple):
     steps: Any
     """Key tiles to walk. 0 tells the warps to stop."""
     edges: Any
-    """The first `edges` steps mask their scores and keep the maximum. All rows see all of the rest."""
+    """The first `edges` steps keep the maximum. Unless they follow a list, only those steps need a mask."""
     right: Any
-    """Of those, the steps at the right edge, which come first."""
+    """Of those, the steps at the right edge, which come first. With a list, the steps that need a mask."""
     anchor: Any
-    """The first key of tile 0."""
+    """The first key of tile 0. With a list, its number, or -1 if there is nothing to see."""
     batch: Any
+    """0 when packed."""
+    index: Any
+    """The sequence."""
     head: Any
     row: Any
     attempt: Any
@@ -55,26 +60,41 @@ def walk(seq: Sequence, row: gl.tensor, attempt: gl.tensor, config: gl.constexpr
     # If it lies in a hole, the safety net catches the rows that got none.
     inner_start, inner_stop = (lo_last - anchor + KEYS - 1) // KEYS, (hi_first - 1 - anchor) // KEYS
     inner = gl.where(idle | (attempt == CAREFUL), 0, gl.maximum(inner_stop - inner_start, 0))
-    return (
-        steps,
-        steps - inner,
-        steps - gl.where(inner > 0, inner_stop, 0),
-        gl.where(idle, (seq.end + ALIGNED - 1) // ALIGNED * ALIGNED, anchor),
-    )
+    return steps, steps - inner, steps - gl.where(inner > 0, inner_stop, 0), gl.where(idle, nowhere(seq), anchor)
 
 
 @gluon.jit
-def first_key(work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    """Tiles go from right to left: when causal, neighbouring rows then want a tile soon after one another."""
-    past_left = gl.where(step < work.edges, 0, work.edges - work.right)
-    at_left = (step >= work.right) & (step < work.edges)
-    return work.anchor + gl.where(at_left, step - work.right, work.steps - 1 - step + past_left) * KEYS
+def nowhere(seq: Sequence) -> gl.tensor:
+    """Where an idle tile takes its step."""
+    return (seq.end + ALIGNED - 1) // ALIGNED * ALIGNED
 
 
 @gluon.jit
-def tile_words(batch: Batch, work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    """The address of a step's `key_bits`. They are there only if the sequence has holes."""
-    return key_words(batch, work.batch, KEYS) + (first_key(work, step, KEYS) - work.seq.first) // KEYS * 4
+def listed_walk(walks: Walks, number: gl.tensor, rowless: gl.tensor, attempt: gl.tensor) -> tuple[gl.tensor, ...]:
+    """As `walk`, for a mask hook."""
+    at = list_of(walks, number)
+    steps, edges, masked = gl.load(at + STEPS), gl.load(at + EDGES), gl.load(at + MASKED)
+    idle = rowless | (steps == 0)
+    steps = gl.where(idle, 1, steps)
+    edges = gl.where(idle | (attempt == CAREFUL), steps, edges)
+    return steps, edges, gl.where(idle, 0, masked), gl.where(idle, -1, number)
+
+
+@gluon.jit
+def first_key(call: Call, work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    if call.walks is None:
+        # From right to left: when causal, neighbouring rows then want a tile soon after one another.
+        past_left = gl.where(step < work.edges, 0, work.edges - work.right)
+        at_left = (step >= work.right) & (step < work.edges)
+        return work.anchor + gl.where(at_left, step - work.right, work.steps - 1 - step + past_left) * KEYS
+    else:
+        return listed_key(call.walks, work.anchor, work.right, step, nowhere(work.seq))
+
+
+@gluon.jit
+def tile_words(call: Call, work: Work, key: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """The address of a tile's `key_bits`. They are there only if the sequence has holes."""
+    return key_words(call.batch, work.batch, KEYS) + (key - work.seq.first) // KEYS * 4
 
 
 @gluon.jit

@@ -114,7 +114,7 @@ class Layout:
             "records": n * RECORD_WORDS,
             "joined": n + 1,
             "staged": n + 1,
-            "members": self.members,
+            "members": 2 * self.members,
             "choices": n,
             "blocks": 1,
         }
@@ -145,11 +145,12 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     """For narrow jobs, such as decoding, and for wide ones."""
     dim, v_dim, single = problem.q.shape[3], problem.v.shape[3], problem.q.dtype == torch.float32
     fp8 = dict(zip(FP8, ("e4m3", "e5m2"), strict=True)).get(problem.k.dtype)
-    latent = problem.latent and v_dim == padded(v_dim) and not single
+    hooked = problem.hooks.key is not None
+    latent = problem.latent and v_dim == padded(v_dim) and not (single or hooked)
     parts = _parts(dim, v_dim if latent else None, bool(fp8))
     v_width = v_dim if latent else min(padded(v_dim), WIDEST)
     whole = problem.k.vectorized and problem.v.vectorized and dim % 16 == v_dim % 16 == 0
-    paired = bool(fp8 and parts) and whole and min(*parts, v_width) >= 32
+    paired = bool(fp8 and parts) and not hooked and whole and min(*parts, v_width) >= 32
     converts = isinstance(target.arch, int) and target.arch >= 89
     rest = (dim, v_dim, parts, v_width, latent, fp8, paired, converts, precision(problem, target))
 
@@ -198,7 +199,8 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
     sizes = Sizes(group, page_size, narrow_rows, wide.rows, (narrow.keys, wide.keys), invariant, target.chains)
     key_bytes = (dim + v_dim * (not narrow.latent)) * problem.k.dtype.itemsize
     worth = (requests - 1) * problem.key_size * kv_heads * key_bytes >= SHARING_BYTES
-    shares = worth and 2 * group <= wide.rows and not invariant
+    own_keys = problem.hooks.key is not None and "b" in problem.hooks.key.uses
+    shares = worth and 2 * group <= wide.rows and not (invariant or own_keys)
     members = min(tokens, SHARING_TOKENS * requests, 2 * requests + NEIGHBOURS) if shares else 0
 
     def queue(tile: Tile, lanes: int, rows: int, most_tiles: int, waves: int) -> Queue:

@@ -140,6 +140,7 @@ def finish_kernel(
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
+    SOFTMAX: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     enter(1, 0, sizes.chained)
@@ -151,7 +152,8 @@ def finish_kernel(
             tokens = tl.load(step.joined + step.meta.sequences)
         each = tl.minimum(tl.maximum(programs // tl.maximum(tokens, 1), 1), grid.heads * SLICES)
         for unit in range(tl.program_id(0) - grid.checkers, tokens * each, programs):
-            join(x, step, sinks, unit // each, (unit % each, grid.heads * SLICES, each), sizes, BLOCK, WIDTH, DIM)
+            pieces = unit % each, grid.heads * SLICES, each
+            join(x, step, sinks, unit // each, pieces, sizes, BLOCK, WIDTH, DIM, SOFTMAX)
     # Programs with nothing to join make room for others at once, but the kernel must outlast the attention.
     if tl.program_id(0) == 0:
         wait(sizes.chained)
@@ -168,6 +170,7 @@ def join(
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
+    SOFTMAX: tl.constexpr,
 ) -> None:
     """A range of one token's pieces, each of which is some columns of a head. Padding has no segments, so it gets 0."""
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
@@ -207,7 +210,7 @@ def join(
                 sums = tl.load(address) if DIM % WIDTH == 0 else tl.load(address, (columns < DIM)[None, None, :])
                 reference, total = tl.load(x.parts.reference.data + row), tl.load(x.parts.total.data + row)
                 state = absorb(state, tl.where(part < count, reference, float("-inf")), total, sums)
-            factor, lse = finish(state[0], state[1], sinks, head)
+            factor, lse = finish(state[0], state[1], sinks, head, SOFTMAX)
             address = items_of(x.out, row_of(x.out, 0, token, head), columns[None, :])
             tl.store(address, normalized(state[2], factor), (columns < DIM)[None, :])
             if x.lse is not None:

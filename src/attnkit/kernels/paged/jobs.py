@@ -66,7 +66,7 @@ class Step(NamedTuple):
     staged: Any
     """Likewise the blocks of long prefill that `staging` copies."""
     members: Any
-    """The tokens that share prefixes, group by group."""
+    """The tokens that share prefixes, group by group. Their requests follow, after `room` words."""
     room: Any
     """For members. Their slots come first: those of their own jobs, then those of their prefixes."""
     grain: Any

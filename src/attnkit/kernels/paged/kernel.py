@@ -16,6 +16,7 @@ import triton.language as tl
 from ...hardware import Hardware
 from ...problem import Problem, Spec
 from ..addressing import Vector, vector, view
+from ..hooks.code import bind, in_loop, key_stage
 from ..launch import TRITON, Compiler, Launch, Pointer
 from ..portable.merge import slots
 from ..portable.survey import Planned, metadata
@@ -101,6 +102,7 @@ class Binding:
             view("q", problem.q, hinted=True),
             pages("k", problem),
             pages("v", problem),
+            vector(problem.specs, "k_scale") if problem.hooks.key is not None else None,
             view("draft_mask", problem.specs["draft_mask"].arranged(None, 0, None, 1)) if problem.drafts else None,
             view("out", problem.specs["out"], hinted=True),
             view("lse", problem.specs.get("lse")),
@@ -194,7 +196,8 @@ class Binding:
         specs = {name: spec.as_tokens() for name, spec in copies.items()}
         targets = tuple(view(name, spec, hinted=True) for name, spec in specs.items())
         tile = replace(self.wide.tile, paired=False, v_width=power_of_two(max(dim, v_dim)))
-        arguments = ((x.k, x.v), targets, step, kv_heads, tl.constexpr(self.layout.sizes), tl.constexpr(tile))
+        code, stages = bind(problem, key_stage(problem, self.target))
+        arguments = (x, targets, step, stages, kv_heads, *map(tl.constexpr, (self.layout.sizes, tile, code)))
         copy = self._launch(staging_kernel, min(blocks * kv_heads, 8 * self.target.processors), *arguments)
         rest = long.program(replace(problem, specs=problem.specs | specs), self.target, planned)
         return Program(device, [copy, *rest.launches], rest.buffers | copies)
@@ -202,9 +205,14 @@ class Binding:
     def _attention(self, x: Tensors, step: Step, kind: tl.constexpr, beside: bool, early: bool) -> Launch:
         """With the largest tile that fits the card. Only the compiler knows what a tile really takes."""
         queue, kernel = (self.layout.wide, self.wide) if kind is WIDE else (self.layout.narrow, self.narrow)
-        arguments = (x, step, scoring(self.problem, self.target), attention.Grid(queue.lanes, int(beside), int(early)))
+        # The rows of a shared prefix come from several requests.
+        code, stages = in_loop(
+            self.problem, self.target, self.problem.hooks.score, frozenset("" if kind is WIDE else "b")
+        )
+        how = scoring(self.problem, self.target, stages)
+        arguments = (x, step, how, attention.Grid(queue.lanes, int(beside), int(early)))
         for each in shrinking(kernel.tile):
-            constants = tl.constexpr(self.layout.sizes), tl.constexpr(each), kind
+            constants = tl.constexpr(self.layout.sizes), tl.constexpr(each), tl.constexpr(code), kind
             options: dict[str, Any] = {"compiler": kernel.compiler, "num_warps": each.warps, "num_stages": each.stages}
             options["maxnreg"] = each.registers
             launch = self._launch(kernel.function, queue.lanes * queue.programs, *arguments, *constants, **options)
@@ -222,7 +230,9 @@ class Binding:
         checkers = min(problem.sequences * ceil_div(columns, finish.CHECKED.value), most // 2)
         programs = checkers + min(tokens * heads * ceil_div(dim, width), most)
         arguments = (x, step, vector(problem.specs, "sinks"), finish.Grid(heads, checkers))
-        constants = map(tl.constexpr, (self.layout.sizes, min(JOINED_AT_ONCE // width, 64), width, dim))
+        constants = map(
+            tl.constexpr, (self.layout.sizes, min(JOINED_AT_ONCE // width, 64), width, dim, problem.hooks.softmax)
+        )
         return self._launch(
             finish.finish_kernel, programs, *arguments, *constants, num_warps=1, debug=True, maxnreg=128
         )

@@ -70,11 +70,9 @@ def grouped(step: Step, r: Request, choices: tl.tensor, first: tl.tensor, used: 
         shared, member = tl.where(kept, choice // RUN * PAGE, 0), before + (sums >> 16 & 0xFFFF).to(tl.int32)
         size = tl.where(kept & (head == index), size, 0)
         token = tl.arange(0, TOKENS)[None, :]
-        tl.store(
-            step.members + member[:, None] + token,
-            r.q_start[:, None] + token,
-            kept[:, None] & (token < r.q_len[:, None]),
-        )
+        at, real = step.members + member[:, None] + token, kept[:, None] & (token < r.q_len[:, None])
+        tl.store(at, r.q_start[:, None] + token, real)
+        tl.store(at + step.room, index[:, None], real)
         used = tl.max(tl.where(kept, member + r.q_len, used), 0)
     return Request(*r[:6], shared, head, member, size), used
 

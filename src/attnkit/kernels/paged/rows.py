@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..addressing import element, items_of, row_of
+from ..portable.survey import measure, offset_of
 from ..scores import Scoring, pairwise, score
 from ..softmax import finish, normalized
 from .jobs import WIDE, Segment, Step
@@ -17,6 +18,8 @@ class Tensors(NamedTuple):
     q: Any
     k: Any
     v: Any
+    k_scale: Any
+    """For a key hook, which sees true keys."""
     tree: Any
     """The draft mask."""
     out: Any
@@ -48,6 +51,20 @@ def rows_of(
 
 
 @triton.jit
+def place_of(step: Step, seg: Segment, rows: Rows, sizes: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
+    """Each row's request, head and position, for hooks."""
+    index, r = seg.index, seg.request
+    if KIND == WIDE:
+        member = step.members + step.room + r.member + rows.row[:, None] // sizes.group
+        index = tl.where(seg.common, tl.load(member, seg.common, 0), index)
+        seq = measure(step.meta, index, step.tokens, step.key_size)
+        ahead = seq.offset - seq.q_start
+    else:
+        ahead = offset_of(step.meta, index, r.q_len, r.kv_len).to(tl.int32) - r.q_start
+    return index, rows.head[:, None], rows.token[:, None] + ahead
+
+
+@triton.jit
 def seen_by_all(step: Step, seg: Segment, sizes: tl.constexpr, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The keys that need no mask of position or draft."""
     ROWS: tl.constexpr = sizes.wide_rows if KIND == WIDE else sizes.narrow_rows
@@ -66,25 +83,34 @@ def real_keys(seg: Segment, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scored(s: tl.tensor, how: Scoring, seg: Segment, rows: Rows, key: tl.tensor) -> tl.tensor:
+def scored(
+    s: tl.tensor, how: Scoring, seg: Segment, rows: Rows, key: tl.tensor, hook: tl.tuple, code: tl.constexpr
+) -> tl.tensor:
     token, head, key = rows.token[:, None], rows.head[:, None], key[None, :]
     bias = pairwise(how.bias, 0, token, head, key, key < seg.stop)
-    return score(s, how, bias, pairwise(how.mask, 0, token, head, key, key < seg.stop))
+    return score(s, how, bias, pairwise(how.mask, 0, token, head, key, key < seg.stop), hook, code)
 
 
 @triton.jit
-def hidden(s: tl.tensor, x: Tensors, step: Step, seg: Segment, rows: Rows, key: tl.tensor) -> tl.tensor:
-    """-inf for what position and the draft mask hide. All rows see all of a shared prefix."""
-    r, key = seg.request, key[None, :]
+def band_of(seg: Segment, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    """The keys [lo, hi) that each row sees by position, as [row, 1]. All rows see all of a shared prefix."""
+    r = seg.request
     query = rows.token - r.q_start
     lo = tl.where(seg.common, 0, tl.maximum(query + r.low, seg.first))
-    hi = tl.where(seg.common, seg.stop, tl.minimum(query + r.high, seg.stop))
-    seen = (key >= lo[:, None]) & (key < hi[:, None])
+    return lo[:, None], tl.where(seg.common, seg.stop, tl.minimum(query + r.high, seg.stop))[:, None]
+
+
+@triton.jit
+def visible(x: Tensors, step: Step, seg: Segment, rows: Rows, key: tl.tensor) -> tl.tensor:
+    """By position and the draft mask."""
+    r, key = seg.request, key[None, :]
+    lo, hi = band_of(seg, rows)
+    seen = (key >= lo) & (key < hi)
     if x.tree is not None:
         column = key - (r.kv_len - r.q_len)
         drafted = seen & (column >= 0) & (r.q_len <= step.drafts) & (seg.common == 0)
         seen &= ~drafted | (pairwise(x.tree, 0, rows.token[:, None], 0, column, drafted) != 0)
-    return tl.where(seen, s, float("-inf"))
+    return seen
 
 
 @triton.jit
@@ -96,6 +122,7 @@ def emit(
     state: tl.tuple,
     columns: tl.tensor,
     V_DIM: tl.constexpr,
+    SOFTMAX: tl.constexpr,
 ) -> None:
     """Store some columns of a segment's (maximum, total, sums), as the result or in its slots."""
     top, total, sums = state
@@ -104,7 +131,7 @@ def emit(
         sums *= element(how.v_scale, kv_head)
     wanted = rows.exists[:, None] & (columns < V_DIM)[None, :]
     if seg.slot < 0:
-        factor, lse = finish(reference, total, how.sinks, rows.head)
+        factor, lse = finish(reference, total, how.sinks, rows.head, SOFTMAX)
         address = items_of(x.out, row_of(x.out, 0, rows.token, rows.head)[:, None], columns[None, :])
         tl.store(address, normalized(sums, factor), wanted)
         if x.lse is not None:

@@ -1,7 +1,7 @@
 """Copies the keys and values of long prefill out of pages that its kernel cannot read, such as FP8 or tiny ones.
 
 Prefill reads each key once for every tile of rows, so one more copy costs little. FP8 is widened but not scaled,
-which keeps it exact.
+which keeps it exact. A key hook is applied on the way.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from ..chaining import follow
 from .attention import PROBED
 from .config import STAGED_KEYS
 from .jobs import Request, Step, cdiv, request, search
+from .keys import Keys, hooked_keys
 from .pages import key_rows, load_part, pages_of
+from .rows import Tensors
 
 KEYS = tl.constexpr(STAGED_KEYS)
 
@@ -28,8 +30,16 @@ def staged_blocks(r: Request) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def staging_kernel(
-    sources: tl.tuple, targets: tl.tuple, step: Step, kv_heads: tl.tensor, sizes: tl.constexpr, tile: tl.constexpr
+    x: Tensors,
+    targets: tl.tuple,
+    step: Step,
+    stages: tl.tuple,
+    kv_heads: tl.tensor,
+    sizes: tl.constexpr,
+    tile: tl.constexpr,
+    code: tl.constexpr,
 ) -> None:
+    WIDTH: tl.constexpr = tile.v_width
     follow(sizes.chained)
     count, probes = step.meta.sequences, tl.arange(0, PROBED)
     before = tl.load(step.staged + tl.minimum(probes * step.stride, count))
@@ -39,12 +49,14 @@ def staging_kernel(
         r = request(step, index, sizes)
         key = (staged_blocks(r)[0] + block - start) * KEYS + tl.arange(0, KEYS)
         page = pages_of(step.table, index, key, r.kv_len, sizes.page_size)
-        for i in tl.static_range(2):
-            at = key_rows(sources[i], step.table, page, key, head, sizes.page_size)
-            x = load_part(
-                sources[i], at, (key >= r.low) & (key < r.kv_len), 0, tile.v_width, tile.v_dim if i else tile.dim, tile
-            )
-            store(targets[i], x[0], block * KEYS, head, tile.v_dim if i else tile.dim)
+        real, at = (key >= r.low) & (key < r.kv_len), key_rows(x.k, step.table, page, key, head, sizes.page_size)
+        if code.key is None:
+            k = load_part(x.k, at, real, 0, WIDTH, tile.dim, tile)[0]
+        else:
+            k = hooked_keys(x.k, x.k_scale, stages, index, Keys(key, at, real, head), tl.arange(0, WIDTH), tile, code)
+        store(targets[0], k, block * KEYS, head, tile.dim)
+        at = key_rows(x.v, step.table, page, key, head, sizes.page_size)
+        store(targets[1], load_part(x.v, at, real, 0, WIDTH, tile.v_dim, tile)[0], block * KEYS, head, tile.v_dim)
 
 
 @triton.jit

@@ -12,8 +12,10 @@ import triton.language as tl
 
 from ..addressing import View, items_of, row_of, tile_of
 from ..batch import Batch, sequence, visible_keys
-from ..scores import Scoring, pairwise, score
-from ..softmax import finish, normalized, online
+from ..branching import keep_branch
+from ..hooks.skipping import TILES, classify, count, lowest, sight
+from ..scores import Scoring, gather, pairwise, row_values, score
+from ..softmax import finish, normalized, weigh
 from .merge import Part
 
 
@@ -49,12 +51,32 @@ class Tile(NamedTuple):
     exists: Any
 
 
+class Rows(NamedTuple):
+    """What all steps over a tile's keys need. Keys are counted as k stores them."""
+
+    q: Any
+    lo: Any
+    """With `hi`, the keys that each row sees."""
+    hi: Any
+    k_start: Any
+    """Of each row's sequence."""
+    stop: Any
+    """The end of this program's keys."""
+    own: Any
+    """The one sequence that it takes, if it takes only one."""
+    per_row: Any
+    """With `sight`, what the score hook and the mask hook have worked out."""
+    sight: Any
+
+
 @triton.jit
-def portable_attention(x: Tensors, batch: Batch, how: Scoring, grid: Grid, config: tl.constexpr) -> None:
-    if config.invariant and batch.owners is not None:
+def portable_attention(
+    x: Tensors, batch: Batch, how: Scoring, grid: Grid, config: tl.constexpr, code: tl.constexpr
+) -> None:
+    if config.apart and batch.owners is not None:
         spoiled = True
     else:
-        spoiled = attend(x, batch, how, grid, locate(tl.program_id(0), batch, grid, config), None, config)
+        spoiled = attend(x, batch, how, grid, locate(tl.program_id(0), batch, grid, config), None, config, code)
     if batch.owners is not None and spoiled:
         # A weight of 0 does not stop a NaN in a neighbour's V, so go again, one sequence at a time.
         tile = locate(tl.program_id(0), batch, grid, config)
@@ -63,9 +85,8 @@ def portable_attention(x: Tensors, batch: Batch, how: Scoring, grid: Grid, confi
             tl.debug_barrier()
             only = owner_of(batch, tile, token)
             # The minimum is 0, but the compiler cannot tell, so the first attempt keeps no register for this one.
-            attend(
-                x, batch, how, grid, locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config), only, config
-            )
+            again = locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config)
+            attend(x, batch, how, grid, again, only, config, code)
             token = sequence(batch, only).q_start + sequence(batch, only).rows
 
 
@@ -112,30 +133,93 @@ def load_keys(x: View, tile: Tile, start: tl.tensor, real: tl.tensor, dims: tl.t
 
 
 @triton.jit
-def attend(
-    x: Tensors, batch: Batch, how: Scoring, grid: Grid, tile: Tile, only: tl.tensor, config: tl.constexpr
-) -> tl.tensor:
-    """Compute and store a tile, or `only` one sequence's rows of it. Say whether a sum was not finite."""
+def step(
+    x: Tensors,
+    batch: Batch,
+    how: Scoring,
+    tile: Tile,
+    rows: Rows,
+    state: tl.tuple,
+    start: tl.tensor,
+    masked: tl.tensor,
+    ONLY: tl.constexpr,
+    config: tl.constexpr,
+    code: tl.constexpr,
+) -> tl.tuple:
+    """Add the tile of keys from `start` to each row's (maximum, total, sums)."""
     ROWS: tl.constexpr = config.rows
     KEYS: tl.constexpr = config.keys
     DIM: tl.constexpr = config.dim
     WIDTH: tl.constexpr = config.width
-    V_DIM: tl.constexpr = config.v_dim
     ALIGN: tl.constexpr = config.align
     PRECISION: tl.constexpr = config.precision
-    dims = tl.arange(0, WIDTH)
+    dims, key, own = tl.arange(0, WIDTH), tl.arange(0, KEYS), rows.own
+    real = key < rows.stop - start
+    if ONLY:
+        real &= (key >= own.k_start - start) & (key < own.k_start + own.end - start)
+    if x.key_mask is not None:
+        real &= pairwise(x.key_mask, tile.batch, 0, 0, start + key, real) != 0
+    position = key[None, :] + (start - own.k_start)
+    hook = rows.per_row, gather(how, rows.per_row, position, code), position
     if DIM <= WIDTH:
-        q = load_queries(x.q, tile, dims, DIM)
+        s = tl.dot(rows.q, load_keys(x.k, tile, start, real, dims, DIM).T, input_precision=PRECISION)
+    else:
+        s = tl.zeros([ROWS, KEYS], tl.float32)
+        for d in range(0, DIM, WIDTH):
+            k = load_keys(x.k, tile, start, real, d + dims, DIM)
+            s = tl.dot(load_queries(x.q, tile, d + dims, DIM), k.T, s, input_precision=PRECISION)
+    v = load_keys(x.v, tile, start, real, tile.columns, config.v_dim)
+
+    seen = (key[None, :] >= (rows.lo - start)[:, None]) & (key[None, :] < (rows.hi - start)[:, None])
+    if batch.owners is None:
+        # Rows are clamped to ones that exist, so keys alone need a bound, and a tile of them loads as one.
+        within = start + key[None, :]
+        exists = tl.max_constancy(start + key < batch.k_size, ALIGN)[None, :]
+    else:
+        within, exists = key[None, :] + (start - rows.k_start)[:, None], seen
+    bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
+    mask = pairwise(how.mask, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
+    s = score(s, how, bias, mask, hook, code)
+    if x.key_mask is not None:
+        s = tl.where(real[None, :], s, code.hidden)
+    if masked:
+        if code.mask is not None:
+            keep_branch(how.approximate is not None)
+            seen &= code.mask(how.stages.mask, rows.sight.rows, position)
+        s = tl.where(seen, s, code.hidden)
+    e, top, fade, total = weigh(s, state[0], state[1], how.unit, code.softmax)
+    return top, total, tl.dot(e.to(v.dtype), v, state[2] * fade[:, None], input_precision=PRECISION)
+
+
+@triton.jit
+def attend(
+    x: Tensors,
+    batch: Batch,
+    how: Scoring,
+    grid: Grid,
+    tile: Tile,
+    only: tl.tensor,
+    config: tl.constexpr,
+    code: tl.constexpr,
+) -> tl.tensor:
+    """Compute and store a tile, or `only` one sequence's rows of it. Say whether a sum was not finite."""
+    ROWS: tl.constexpr = config.rows
+    KEYS: tl.constexpr = config.keys
+    WIDTH: tl.constexpr = config.width
+    V_DIM: tl.constexpr = config.v_dim
+    ALIGN: tl.constexpr = config.align
+    ONLY: tl.constexpr = only is not None
+    q = load_queries(x.q, tile, tl.arange(0, WIDTH), config.dim) if config.dim <= WIDTH else 0
     first, all_to = stored_keys(batch, tile, tile.first_token)
     all_from, stop = stored_keys(batch, tile, tile.last_token)
     lo, hi = stored_keys(batch, tile, tile.token)
     owner = owner_of(batch, tile, tile.token)
-    seq = sequence(batch, owner)
+    index = only if ONLY else tile.batch
+    seq, own = sequence(batch, owner), sequence(batch, index)
     padding = tile.token - seq.q_start >= seq.q_len
     first = first // ALIGN * ALIGN
-    if config.invariant and only is not None:
+    if config.apart and ONLY:
         # Key tiles count from the sequence's start, wherever in the batch that is.
-        own = sequence(batch, only)
         first = own.k_start + tl.maximum(first - own.k_start, 0) // KEYS * KEYS
         stop = tl.minimum(stop, own.k_start + own.end)
     if batch.owners is None:
@@ -144,50 +228,38 @@ def attend(
     first += tile.split * share
     stop = tl.minimum(stop, first + share)
 
-    top = tl.full([ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, tile.columns.shape[0]], tl.float32)
-    key = tl.arange(0, KEYS)
-    for start in range(first, stop, KEYS):
-        real = key < stop - start
-        if only is not None:
-            own = sequence(batch, only)
-            real &= (key >= own.k_start - start) & (key < own.k_start + own.end - start)
-        if x.key_mask is not None:
-            real &= pairwise(x.key_mask, tile.batch, 0, 0, start + key, real) != 0
-        if DIM <= WIDTH:
-            s = tl.dot(q, load_keys(x.k, tile, start, real, dims, DIM).T, input_precision=PRECISION)
-        else:
-            s = tl.zeros([ROWS, KEYS], tl.float32)
-            for d in range(0, DIM, WIDTH):
-                k = load_keys(x.k, tile, start, real, d + dims, DIM)
-                s = tl.dot(load_queries(x.q, tile, d + dims, DIM), k.T, s, input_precision=PRECISION)
-        v = load_keys(x.v, tile, start, real, tile.columns, V_DIM)
-
-        seen = (key[None, :] >= (lo - start)[:, None]) & (key[None, :] < (hi - start)[:, None])
-        if batch.owners is None:
-            # Rows are clamped to ones that exist, so keys alone need a bound, and a tile of them loads as one.
-            within = start + key[None, :]
-            exists = tl.max_constancy(start + key < batch.k_size, ALIGN)[None, :]
-        else:
-            within, exists = key[None, :] + (start - seq.k_start)[:, None], seen
-        bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
-        mask = pairwise(how.mask, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
-        s = score(s, how, bias, mask)
-        if x.key_mask is not None:
-            s = tl.where(real[None, :], s, float("-inf"))
-        if (start < all_from) | (start + KEYS > all_to):
-            s = tl.where(seen, s, float("-inf"))
-        e, top, fade = online(s, top, how.unit)
-        total = total * fade + tl.sum(e, 1)
-        sums = tl.dot(e.to(v.dtype), v, sums * fade[:, None], input_precision=PRECISION)
+    # Rows of other sequences, and those past the length, act as the nearest one that is not.
+    query = tl.minimum(tl.maximum(tile.token - own.q_start, 0), own.q_len - 1)[:, None]
+    place = index, tile.kv_head if config.group == 1 else tile.head[:, None], query + own.offset
+    view = 0
+    if code.mask is not None:
+        band = visible_keys(own, query)
+        view = sight(how.stages, place, band[0], band[1], all_from - own.k_start, all_to - own.k_start, code)
+    rows = Rows(q, lo, hi, seq.k_start, stop, own, row_values(how, place, code), view)
+    state = (
+        tl.full([ROWS], float("-inf"), tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, tile.columns.shape[0]], tl.float32),
+    )
+    if code.mask is None:
+        for start in range(first, stop, KEYS):
+            masked = (start < all_from) | (start + KEYS > all_to)
+            state = step(x, batch, how, tile, rows, state, start, masked, ONLY, config, code)
+    else:
+        for chunk in range(first, stop, TILES * KEYS):
+            shown, partial = classify(how.stages, view, chunk - own.k_start, stop - own.k_start, KEYS, code)
+            for _ in range(count(shown)):
+                masked = shown & -shown & partial != 0
+                state = step(x, batch, how, tile, rows, state, chunk + lowest(shown) * KEYS, masked, ONLY, config, code)
+                shown &= shown - 1
+    top, total, sums = state
 
     wanted = tile.exists if only is None else tile.exists & (owner == only)
     reference, total = tl.where(padding, float("-inf"), top * how.unit), tl.where(padding, 0.0, total)
     if grid.splits > 1:
         store(x.parts, tile, tile.split * batch.size + tile.batch, wanted, sums, reference, total, V_DIM)
     else:
-        factor, lse = finish(reference, total, how.sinks, tile.head)
+        factor, lse = finish(reference, total, how.sinks, tile.head, code.softmax)
         store(Part(x.out, x.lse, None), tile, tile.batch, wanted, normalized(sums, factor), lse, total, V_DIM)
     return tl.max(tl.where(tl.abs(tl.sum(sums, 1)) < float("inf"), 0, 1)) != 0
 

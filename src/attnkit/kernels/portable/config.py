@@ -50,7 +50,8 @@ class Config:
     """Key tiles start on a multiple of this, so that a bias or mask loads in whole vectors."""
     precision: str
     registers: int | None
-    invariant: bool
+    apart: bool
+    """A packed tile takes its sequences one at a time: if the batch must not matter, or hooks see positions."""
 
     def tile_bytes(self, item: int) -> int:
         """Roughly what Q and the stages of K and V take."""
@@ -100,7 +101,7 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
         align,
         precision(problem, target),
         registers,
-        problem.invariant,
+        problem.invariant or bool(problem.hooks.scoring_uses - {"s", "h"}) or problem.hooks.mask is not None,
     )
     if target.vendor == "hip":
         config = replace(config, stages=2)

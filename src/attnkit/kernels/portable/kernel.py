@@ -7,8 +7,11 @@ from typing import Any
 import triton.language as tl
 
 from ...hardware import Hardware
+from ...hooks.graph import walk
 from ...problem import Problem
 from ..addressing import view
+from ..hooks.code import in_loop
+from ..hooks.distances import tabulate
 from ..launch import Launch
 from ..program import Program
 from ..scores import scoring
@@ -16,6 +19,9 @@ from .attention import Grid, Tensors, portable_attention
 from .config import FEW_ROWS, Config, configs, programs, splits
 from .merge import merging, slots
 from .survey import survey
+
+WORTH_A_TABLE = 16
+"""Operations in the relative part of a score."""
 
 
 def program(problem: Problem, target: Hardware) -> Program:
@@ -45,14 +51,19 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
         lse=view("lse", lse),
         parts=parts,
     )
-    how = scoring(problem, target)
+    # With few rows, each distance is met too seldom to repay a table.
+    part = problem.relative if config.rows > FEW_ROWS else None
+    table = tabulate(problem, target, part if part and len(walk([part])) > WORTH_A_TABLE else None)
+    reader, score = table.fetching(problem)
+    code, stages = in_loop(reader, target, score, frozenset("bh" if problem.group == 1 else "b"))
+    how, launches, scratch = scoring(problem, target, stages), launches + table.launches, scratch | table.scratch
     tiles, each_split = programs(problem, config)
-    arguments = (tensors, batch, how, Grid(problem.k.shape[2], count, tiles), tl.constexpr(config))
+    arguments = (tensors, batch, how, Grid(problem.k.shape[2], count, tiles), tl.constexpr(config), tl.constexpr(code))
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if config.registers:
         options["maxnreg"] = config.registers
     launches.append(Launch(portable_attention, each_split * count, arguments, target, **options))
-    merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, target)
+    merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, code.softmax, target)
     buffers = problem.outputs | scratch
     if count > 1:
         return Program(out.device, [*launches, merge], buffers | room)

@@ -57,6 +57,7 @@ def merging(
     out: Spec,
     lse: Spec | None,
     sinks: Vector | None,
+    softmax: bool,
     target: Hardware,
 ) -> Launch:
     """A launch that writes the tensors `out` and `lse`, reading `block` copies at a time."""
@@ -65,7 +66,7 @@ def merging(
     rows = max(1, 2048 // (block * width))
     shape = Shape(Number(size * tokens * heads), size, tokens, heads, copies)
     outputs = view("out", out, hinted=True), view("lse", lse)
-    arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim)))
+    arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim, softmax)))
     return Launch(merge_kernel, ceil_div(size * tokens * heads, rows) * ceil_div(dim, width), arguments, target)
 
 
@@ -78,7 +79,7 @@ def merging_pairs(specs: tuple[Spec, ...], dtype: torch.dtype, target: Hardware)
     device = specs[0].device
     out, lse = Spec.new(specs[0].shape, dtype, device), Spec.new(specs[1].shape, torch.float32, device)
     return Program(
-        device, [merging(parts, 1, 1, out.as_tokens(), lse.as_rows(), None, target)], {"out": out, "lse": lse}
+        device, [merging(parts, 1, 1, out.as_tokens(), lse.as_rows(), None, True, target)], {"out": out, "lse": lse}
     )
 
 
@@ -101,6 +102,7 @@ def merge_kernel(
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
+    SOFTMAX: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     row = (tl.program_id(0) // SLICES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -124,7 +126,7 @@ def merge_kernel(
             x = tl.where(reference[:, :, None] == float("-inf"), 0.0, x.to(tl.float32))
             top, total, sums = absorb((top, total, sums), reference, own, x)
 
-    factor, merged = finish(top, total, sinks, head)
+    factor, merged = finish(top, total, sinks, head, SOFTMAX)
     address = items_of(out, row_of(out, batch, token, head)[:, None], columns[None, :])
     tl.store(address, normalized(sums, factor), exists[:, None] & (columns < DIM)[None, :])
     if lse is not None:

@@ -32,6 +32,7 @@ class Metadata(NamedTuple):
     right: Any
     key_mask: Any
     paged: Any
+    position_limit: Any
 
 
 class Planned(NamedTuple):
@@ -72,6 +73,7 @@ def metadata(problem: Problem) -> Metadata:
         right=distance(problem.right),
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         paged=1 if problem.paged else None,
+        position_limit=problem.position_limit,
     )
 
 
@@ -80,7 +82,8 @@ def survey(
 ) -> Survey:
     """A kernel whose (rows, keys) tiles stay within one sequence passes their size; any other gets `owners`."""
     size, q_size, k_size = problem.q.shape[0], problem.q.shape[1], problem.key_size
-    batch = Batch(size, q_size, k_size, *problem.band(q_size, k_size))
+    offset = problem.offset(q_size, k_size) if problem.uniform and problem.hooks.placed else 0
+    batch = Batch(size, q_size, k_size, *problem.band(q_size, k_size), offset)
     if problem.uniform:
         return Survey(batch, [], {})
     count = problem.sequences + problem.packed
@@ -122,7 +125,9 @@ def survey_kernel(
 ) -> None:
     follow(CHAINED)
     index = tl.program_id(0)
-    q_start, rows, q_len, k_start, first, end, low, high, holes = measure(meta, index, batch.q_size, batch.k_size)
+    q_start, rows, q_len, k_start, first, end, low, high, holes, offset = measure(
+        meta, index, batch.q_size, batch.k_size
+    )
     if planned is not None:
         rows = planned_rows(planned, index, meta.sequences)
         k_start = element(planned.k_starts, tl.minimum(index, meta.sequences - 1))
@@ -133,7 +138,7 @@ def survey_kernel(
         if batch.key_bits is not None:
             pack_mask(meta.key_mask, mask, first, end * holes, key_words(batch, index, TILE_KEYS), TILE_KEYS)
 
-    seq = Sequence(q_start, rows, q_len, k_start, first, end, low, high, holes)
+    seq = Sequence(q_start, rows, q_len, k_start, first, end, low, high, holes, offset)
     for field in tl.static_range(FIELDS):
         tl.store(batch.table + index.to(tl.int64) * FIELDS + field, seq[field])
     if batch.owners is not None:
@@ -161,18 +166,26 @@ def measure(meta: Metadata, index: tl.tensor, q_size: tl.tensor, k_size: tl.tens
         k_start, kv_len = packed_span(meta.cu_k, index, meta.sequences, k_size)
     else:
         k_start, kv_len = zero, padded_length(meta.kv_lens, real, k_size)
-    tl.device_assert(kv_len <= meta.key_capacity, "a sequence has more keys than the bias or mask")
+    tl.device_assert(kv_len <= meta.key_capacity, "a sequence has more keys than the bias, mask or variant's table")
     kv_len = tl.minimum(kv_len, meta.key_capacity)
 
-    if meta.q_offsets is not None:
-        offset = element(meta.q_offsets, real).to(tl.int64)
-    elif meta.q_offset is not None:
-        offset = meta.q_offset
-    else:
-        offset = kv_len - q_len
+    offset = offset_of(meta, real, q_len, kv_len)
+    if meta.position_limit is not None:
+        within = (offset >= -meta.position_limit) & (offset <= meta.position_limit - q_len)
+        tl.device_assert((q_len == 0) | within, "a query's position is outside the variant's table, or past 2**28")
     low = tl.minimum(tl.maximum(offset - meta.left, -q_len), kv_len).to(tl.int32)
     high = tl.minimum(tl.maximum(offset + meta.right + 1, -q_len), kv_len).to(tl.int32)
-    return Sequence(q_start, rows, q_len, k_start, zero, kv_len, low, high, zero)
+    return Sequence(q_start, rows, q_len, k_start, zero, kv_len, low, high, zero, offset.to(tl.int32))
+
+
+@triton.jit
+def offset_of(meta: Metadata, index: tl.tensor, q_len: tl.tensor, kv_len: tl.tensor) -> tl.tensor:
+    if meta.q_offsets is not None:
+        return element(meta.q_offsets, index).to(tl.int64)
+    elif meta.q_offset is not None:
+        return meta.q_offset
+    else:
+        return kv_len - q_len
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""A variant's hooks as Triton functions, and the small kernels that serve them."""
