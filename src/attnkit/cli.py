@@ -14,7 +14,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from . import __version__
-from .bench.measure import OURS, Measurement, measure, measure_step
+from .bench.hooked import HOOKED, Hooked
+from .bench.measure import OURS, Measurement, measure, measure_any
 from .bench.peers import sdpa
 from .bench.serving import STEPS, Step
 from .bench.timing import Method
@@ -22,7 +23,7 @@ from .bench.workloads import SHAPES, Workload
 from .hardware import default_device
 from .selection import backends
 
-SUITES: dict[str, Sequence[Workload | Step]] = {**SHAPES, **STEPS}
+SUITES: dict[str, Sequence[Workload | Step | Hooked]] = {**SHAPES, **STEPS, **HOOKED}
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -81,10 +82,7 @@ def bench(args: argparse.Namespace, console: Console) -> None:
         for name, workloads in suites.items():
             for workload in workloads:
                 progress.update(task, description=str(workload))
-                if isinstance(workload, Step):
-                    results[name].append(measure_step(workload, device, method, args.backend))
-                else:
-                    results[name].append(measure(workload, device, method, args.backend))
+                results[name].append(measure_any(workload, device, method, args.backend))
                 progress.advance(task)
     rows = [row for suite in results.values() for row in suite]
     for name, suite in results.items():
@@ -96,7 +94,7 @@ def bench(args: argparse.Namespace, console: Console) -> None:
     console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
 
 
-def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequence[Workload | Step]]:
+def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequence[Workload | Step | Hooked]]:
     if unknown := [name for name in args.suites if name not in SUITES]:
         raise ValueError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
     shape = {name: value for name in _SHAPE if (value := getattr(args, name)) is not None}

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..variant import Variant
 from .serving import Served
 from .workloads import Inputs
 
@@ -19,6 +20,26 @@ def _spread(size: int, most: int) -> list[int]:
     return torch.linspace(0, size - 1, min(size, most), dtype=torch.float64).round().long().tolist()
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, x: Inputs, i: Tensor, head: int, kv_head: int) -> Tensor:
+    """One head. The workloads' hooks do not look at the sequence, and their scores and masks broadcast."""
+    hooks, j = x.variant or Variant(), torch.arange(len(k), device=k.device)
+    b, h, kv_h = i.new_tensor([0, head, kv_head])
+    q = torch.vmap(hooks.query, (0, None, None, 0))(q, b, h, i) if hooks.query else q
+    k = torch.vmap(hooks.key, (0, None, None, 0))(k, b, kv_h, j) if hooks.key else k
+    s = q @ k.T * q.shape[1] ** -0.5
+    s = hooks.score(s, b, h, i[:, None], j) if hooks.score else s
+    seen = ((j <= i[:, None]) | (not x.causal)) & (hooks.mask(b, h, i[:, None], j) if hooks.mask else True)
+    if not hooks.softmax:
+        return s.where(seen, 0) @ v
+    s = s.where(seen, -math.inf)
+    lse = s.logsumexp(1)
+    if hooks.state:
+        m, d = hooks.state(lse, torch.ones_like(lse), b, h, i)
+        lse = m + d.log()
+    out = (s - lse[:, None]).exp().nan_to_num() @ v
+    return torch.vmap(hooks.output, (0, None, None, 0, 0))(out, b, h, i, lse) if hooks.output else out
+
+
 class Sample:
     """Rows from all along the first, the last and some other sequences, for the first and last head."""
 
@@ -26,12 +47,12 @@ class Sample:
         self._x = x
         exact = []
         for q, k, v in zip(*map(self._sequences, x[:3]), strict=True):
-            rows, heads = torch.tensor(_spread(len(q), ROWS), device=q.device), _spread(q.shape[1], HEADS)
-            kv_heads = [head * k.shape[1] // q.shape[1] for head in heads]
-            s = torch.einsum("qhd,khd->hqk", q[rows][:, heads].double(), k[:, kv_heads].double()) * q.shape[2] ** -0.5
-            if x.causal:
-                s.masked_fill_(torch.arange(len(k), device=q.device) > rows[:, None] + len(k) - len(q), -math.inf)
-            exact.append(torch.einsum("hqk,khd->qhd", s.softmax(2).nan_to_num(), v[:, kv_heads].double()))
+            rows, each = torch.tensor(_spread(len(q), ROWS), device=q.device), []
+            for head in _spread(q.shape[1], HEADS):
+                kv_head = head * k.shape[1] // q.shape[1]
+                own = (t.double() for t in (q[rows, head], k[:, kv_head], v[:, kv_head]))
+                each.append(_attend(*own, x, rows + len(k) - len(q), head, kv_head))
+            exact.append(torch.stack(each, 1))
         self._exact = torch.cat(exact)
 
     def _sequences(self, tensor: Tensor) -> Iterator[Tensor]:

@@ -6,13 +6,15 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..api import explain
 from ..cache import PagedKVCache
+from ..variant import Variant
 from .accuracy import Sample, StepSample
+from .hooked import Hooked
 from .peers import Call, ours, peers
 from .serving import Step
 from .serving_peers import GRAPHED, Planned, own_ways, serving_peers
@@ -20,11 +22,12 @@ from .timing import Method, race
 from .workloads import Inputs, Workload
 
 OURS = "attnkit"
+PLAIN = "no variant"
 
 
 @dataclass(frozen=True)
 class Measurement:
-    workload: Workload | Step
+    workload: Workload | Step | Hooked
     backend: str | None
     microseconds: dict[str, float]
     errors: dict[str, float]
@@ -61,30 +64,41 @@ def measure(
     method: Method,
     backend: str = "auto",
     rivals: dict[str, Callable[[Inputs], Call]] | None = None,
+    variant: Variant | None = None,
 ) -> Measurement:
     """`rivals` are by default all peers that are installed. A wrong result of attnkit's own raises."""
-    x = workload.inputs(device)
+    x = workload.inputs(device)._replace(variant=variant)
     own = ours(x, backend)
     out, sample = own(), Sample(x)
     calls: dict[str, Callable[[], object]] = {OURS: own}
     errors, left_out = {OURS: sample.error(out)}, dict[str, str]()
-    for name, prepare in (rivals or peers(x, method.eager)).items():
+    for name, prepare in (peers(x, method.eager) if rivals is None else rivals).items():
         with _excused(name, left_out):
             call = prepare(x)
             errors[name], calls[name] = sample.error(call()), call
-    chosen = explain(*x[:3], cu_seqlens_q=x.offsets, cu_seqlens_k=x.offsets, causal=x.causal, backend=backend).backend
+    if variant and not rivals:
+        plain = x._replace(variant=None)
+        calls[PLAIN], errors[PLAIN] = ours(plain, backend), Sample(plain).error(ours(plain, backend)())
+    offsets = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], x.offsets)
+    chosen = explain(*x[:3], **offsets, causal=x.causal, variant=variant, backend=backend).backend
     # Capturing cuDNN's packed call fails.
     times = race(calls, device, method, uncapturable=["cudnn"] if x.lengths else [])
     return Measurement(workload, chosen, times, errors, left_out)
 
 
-def measure_step(step: Step, device: torch.device, method: Method, backend: str = "auto") -> Measurement:
+def measure_step(
+    step: Step, device: torch.device, method: Method, backend: str = "auto", variant: Variant | None = None
+) -> Measurement:
     """A call for each layer in turn, so that the caches rotate. Or the step's planning, as the host sees it."""
-    x = step.inputs(device)
+    plain = step.inputs(device)
+    x = plain._replace(variant=variant)
     sample, layers = StepSample(x), range(len(x.layers))
-    ways = {OURS + suffix: way for suffix, way in own_ways(x, backend).items()}
+    ways = {OURS + suffix: way for suffix, way in own_ways(x, backend).items() if not (variant and suffix)}
     errors, left_out = {name: sample.error(way.output()) for name, way in ways.items()}, dict[str, str]()
-    for name, prepare in serving_peers(x).items():
+    if variant:
+        ways[PLAIN] = own_ways(plain, backend)[""]
+        errors[PLAIN] = StepSample(plain).error(ways[PLAIN].output())
+    for name, prepare in ({} if variant else serving_peers(x)).items():
         with _excused(name, left_out):
             way = prepare(x)
             errors[name], ways[name] = sample.error(way.output()), way
@@ -103,3 +117,14 @@ def measure_step(step: Step, device: torch.device, method: Method, backend: str 
             times = {name: time / len(layers) for name, time in race(calls, device, method).items()}
     chosen = explain(x.q, PagedKVCache(*x.layers[0]), x.page_table, x.kv_lens, cu_seqlens_q=x.offsets, backend=backend)
     return Measurement(step, chosen.backend, times, errors, left_out)
+
+
+def measure_any(workload: Workload | Step | Hooked, device: torch.device, method: Method, backend: str) -> Measurement:
+    if isinstance(workload, Workload):
+        return measure(workload, device, method, backend)
+    if isinstance(workload, Step):
+        return measure_step(workload, device, method, backend)
+    base, variant = workload.base, workload.variant(device)
+    if isinstance(base, Step):
+        return replace(measure_step(base, device, method, backend, variant), workload=workload)
+    return replace(measure(base, device, method, backend, workload.rivals(), variant), workload=workload)

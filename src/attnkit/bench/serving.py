@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..variant import Variant
 from .workloads import Inputs, visible_pairs
 
 ROTATED_BYTES = 300 << 20
@@ -27,6 +28,7 @@ class Served(NamedTuple):
     offsets: Tensor | None
     """None if each request has one token."""
     step: Step
+    variant: Variant | None = None
 
     def dense(self, request: int) -> Inputs:
         """One request of the first layer, as a dense batch."""
@@ -34,7 +36,7 @@ class Served(NamedTuple):
         k, v = (x[self.page_table[request]].flatten(0, 1)[None, : kv_lens[request]] for x in self.layers[0])
         if self.scale:
             k, v = (x.to(self.q.dtype) * self.scale for x in (k, v))
-        return Inputs(self.q.split(q_lens)[request][None], k, v, True, None, None)
+        return Inputs(self.q.split(q_lens)[request][None], k, v, True, None, None, self.variant)
 
 
 @dataclass(frozen=True)

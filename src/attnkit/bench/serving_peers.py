@@ -35,7 +35,7 @@ class Planned(NamedTuple):
 def own_ways(x: Served, backend: str) -> dict[str, Planned]:
     """The plain call, which plans for itself, and then its variations, by the ends of their names."""
     caches = [PagedKVCache(k, v, x.scale, x.scale) for k, v in x.layers]
-    options: dict[str, Any] = {"cu_seqlens_q": x.offsets, "causal": True, "backend": backend}
+    options: dict[str, Any] = {"cu_seqlens_q": x.offsets, "causal": True, "variant": x.variant, "backend": backend}
     shared = plan(x.q, caches[0], x.page_table, x.kv_lens, **options)
 
     def way(**more: Any) -> Callable[[int], Tensor]:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..variant import Variant
+
 
 class Inputs(NamedTuple):
     q: Tensor
@@ -18,6 +20,7 @@ class Inputs(NamedTuple):
     lengths: list[int] | None
     offsets: Tensor | None
     """With `lengths`, None unless packed."""
+    variant: Variant | None = None
 
 
 def visible_pairs(q_len: int, kv_len: int, causal: bool) -> float:

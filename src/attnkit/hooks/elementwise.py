@@ -81,7 +81,7 @@ def clamp(input: Node, min: Node | None = None, max: Node | None = None) -> Node
 
 
 def sigmoid(input: Node) -> Node:
-    return 1 / (1 + exp(-input))
+    return 1 / (1 + apply("exp2", input * -math.log2(math.e)))
 
 
 def log1p(x: Node) -> Node:

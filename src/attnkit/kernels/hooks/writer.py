@@ -136,7 +136,7 @@ class Writer:
         kind = "tl.int64" if any(x.wide for x in (node, *values)) else _type(values[0])
         # The compiler must see a divisor, and an offset along a vector, to make them cheap.
         literal = values[0].kind is int and ((op in _BY_CONSTANT and values[1].constant) or _vector(node))
-        texts = [self._operand(x, kind, literal) for x in values]
+        texts = [self._operand(x, kind, literal or (op == "div" and x.value == 1)) for x in values]
         if op == "where":
             return f"tl.where({self._names[args[0]]}, {texts[0]}, {texts[1]}).to({_type(node)})"
         form = _FORMS[op]

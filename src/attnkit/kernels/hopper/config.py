@@ -154,7 +154,7 @@ def configure(problem: Problem) -> Config:
         # Two warpgroups are faster with one product 128 wide than with one of 64 and one of 32.
         v_parts = (128,) if v_dim == 96 else v_parts
         wide = v_dim > 128 or dim > 192
-        crowded = wide or each_pair or tabulated or problem.pads_keys
+        crowded = wide or each_pair or tabulated or problem.pads_keys or (masked and problem.hooks.score is not None)
         config = Config(qk_parts, v_parts, 2, 64 if wide or each_pair else 128, hold_q=not crowded, overlap=True)
     specs = problem.pairwise.values()
     if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):

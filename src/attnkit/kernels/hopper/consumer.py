@@ -141,17 +141,16 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
     sums = end_products(sums, team.rings.v, state.n, config)
     base = finite(reference)
     fade = weight(last, base, unit)
-    if not SOFTMAX:
-        weights = pack(gl.where(sees, s, 0.0), team.rings.v.parts[0].dtype)
-        total = gl.zeros_like(state.total) + 1
-    elif sees:
-        if how.bias is not None or work.attempt == CAREFUL:
+    if sees:
+        if SOFTMAX and (how.bias is not None or work.attempt == CAREFUL):
             keep_branch()
             s, base = s - base[:, None], gl.zeros_like(base)
-        e = quick_weights(s, base, unit)
+        e = quick_weights(s, base, unit) if SOFTMAX else s
         weights, total = pack(e, team.rings.v.parts[0].dtype), lane_sums(e)
     else:
         weights, total = gl.zeros_like(state.weights), gl.zeros_like(state.total)
+    if not SOFTMAX:
+        total = gl.zeros_like(total) + 1
 
     if step == 0:
         if tile > 0:
@@ -178,6 +177,7 @@ def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, 
     s, sums = start_products(state, q, team, config)
     s = score(s, how, 0, 0, hook, config.code, k_scale)
     if (team.call.batch.key_bits is not None or team.call.walks is not None) and needs_word(team, work, step):
+        keep_branch()
         s = hide(s, word, SOFTMAX)
     e, reference, total = s, state.reference, state.total
     if SOFTMAX:
