@@ -84,6 +84,21 @@ def band(mask: Node) -> tuple[int | None, int | None, Node]:
     return left, right, within(mask, DISTANCE, *ends)
 
 
+def as_sum(root: Node) -> Node:
+    """With all that is added to the score, or taken from it, gathered into one term after it."""
+
+    def change(node: Node) -> Node:
+        if node.op not in ("add", "sub") or ["s" in x.uses for x in node.args].count(True) != 1:
+            return node
+        a, b = node.args[0], node.args[1] if node.op == "add" else -node.args[1]
+        a, b = (a, b) if "s" in a.uses else (b, a)
+        # Terms stay apart where only one of them could go into a table of distances.
+        joins = a.op == "add" and a.args[0] is SCORE and (a.args[1].uses | b.uses) <= {"b", "h", "distance"}
+        return SCORE + (a.args[1] + b) if joins else a + b
+
+    return rewrite(root, change)
+
+
 def masking(score: Node) -> tuple[Node, Node]:
     """A score, and the mask that it applied by choosing -inf."""
     if score.op == "where" and "s" not in score.args[0].uses:

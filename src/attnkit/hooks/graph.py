@@ -100,8 +100,18 @@ BATCH, HEAD, KEY = (variable(name, 0, POSITIONS) for name in ("b", "h", "kv"))
 QUERY = variable("q", -POSITIONS, POSITIONS)
 DISTANCE = variable("distance", -2 * POSITIONS, 2 * POSITIONS)
 """KEY - QUERY."""
-SCORE, LSE = variable("s"), variable("lse")
+SCORE, LSE, VECTOR = variable("s"), variable("lse"), variable("x")
 TRUE, FALSE = constant(True), constant(False)
+
+
+def lane_of(dim: int) -> Node:
+    """The item of a vector that an expression gives."""
+    return variable("lane", 0, dim - 1)
+
+
+def read(index: tuple[Node, ...]) -> Node:
+    """An item of the hook's own vector."""
+    return make("read", (*index, VECTOR), float)
 
 
 def cast(x: Any, kind: type) -> Node:
@@ -178,8 +188,12 @@ def _span(op: str, args: tuple[Node, ...]) -> tuple[Any, Any] | None:
 
 def _simpler(op: str, a: Node, b: Node) -> Node | None:
     neutral = {"add": 0, "sub": 0, "or": 0, "xor": 0, "mul": 1, "floordiv": 1, "and": -1 if a.kind is int else True}
-    if (b.constant and b.value == neutral.get(op)) or (op == "mod" and 0 <= a.low <= a.high < b.low):
+    if b.constant and b.value == neutral.get(op):
         return a
+    if op == "mod" and b.constant and b.value > 0 and a.low // b.value == a.high // b.value:
+        return a - a.low // b.value * b.value
+    if op in ("add", "sub") and a.kind is int and b.constant and a.op in ("add", "sub") and a.args[1].constant:
+        return a.args[0] + (_FOLDS[a.op](0, a.args[1].value) + _FOLDS[op](0, b.value))
     if op in ("min", "max") and a.kind is int and (a is b or a.high <= b.low or b.high <= a.low):
         return a if (a.high <= b.low) == (op == "min") else b
     # A score has been rounded anyway, so its factors may be gathered. Positions keep torch's exact arithmetic.
@@ -236,4 +250,5 @@ def substitute(root: Node, values: Mapping[Node, Node]) -> Node:
 
 def along_columns(reduction: Node) -> bool:
     """Whether a reduction is the same for all keys or items of a row, so that its own terms can take their axis."""
-    return reduction.uses <= {"b", "h", "q", "lse"}
+    rows = {"b", "h", "q", "lse", "x"}
+    return reduction.uses <= rows or ("x" in reduction.uses and reduction.uses <= rows | {"kv"})

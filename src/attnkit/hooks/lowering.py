@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from .analysis import band, by_distance, first_factor, last_factor, masking, within
+from .analysis import as_sum, band, by_distance, first_factor, last_factor, masking, within
 from .arrays import Array, reshape, scalar
 from .elementwise import equal, exp, log
-from .graph import HEAD, LSE, QUERY, SCORE, TRUE, Node, cast, constant, make, rewrite, substitute, variable, where
+from .graph import HEAD, LSE, QUERY, SCORE, TRUE, Node, cast, constant, lane_of, read, rewrite, substitute, walk, where
 from .tape import KV_HEAD, REFERENCE, TOTAL, Layout, Tape, replay
 
 
@@ -45,17 +45,14 @@ class Hooks:
     @property
     def added(self) -> Node | None:
         """What the score hook adds, if that is all that it does."""
-        if self.score is None or self.score.op not in ("add", "sub") or self.gain != 1 or self.unit != 1:
-            return None
-        a, b = self.score.args
-        rest = (
-            (b if self.score.op == "add" else -b)
-            if a is SCORE
-            else a
-            if b is SCORE and self.score.op == "add"
-            else SCORE
-        )
-        return None if "s" in rest.uses else rest
+        adds = self.score is not None and self.score.op == "add" and self.gain == self.unit == 1
+        first, rest = self.score.args if self.score and adds else (None, SCORE)
+        return rest if first is SCORE and "s" not in rest.uses else None
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the score hook reads a table at each key."""
+        return any(x.op == "fetch" and x.uses & {"kv", "distance"} for x in walk([self.score] if self.score else []))
 
     @property
     def scoring_uses(self) -> frozenset[str]:
@@ -82,7 +79,7 @@ def _vector(name: str, result: Any, dim: int) -> Node:
     value = _value(name, result, "a vector")
     if value.shape != (dim,):
         raise ValueError(f"the {name} hook must return the shape that it got, [{dim}]; got {list(value.shape)}")
-    return substitute(cast(value.at((variable("lane", 0, dim - 1),)), float), {KV_HEAD: HEAD})
+    return substitute(cast(value.at((lane_of(dim),)), float), {KV_HEAD: HEAD})
 
 
 def _ending(results: dict[str, Any], dim: int) -> tuple[Node | None, Node | None]:
@@ -103,8 +100,7 @@ def _ending(results: dict[str, Any], dim: int) -> tuple[Node | None, Node | None
     def change(node: Node) -> Node:
         return node * factor if node.op == "read" else lse if node is LSE else node
 
-    plain = Array([dim], lambda index: make("read", index, float))
-    return rewrite(_vector("output", results.get("output", plain), dim), change), lse
+    return rewrite(_vector("output", results.get("output", Array([dim], read)), dim), change), lse
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,7 +118,7 @@ def lower(tape: Tape, tables: tuple[Layout, ...], dim: int, v_dim: int, biased: 
         raise ValueError("the output hook uses lse, but with softmax=False there is none")
     placed = any(x is not None and x.uses & {"q", "distance"} for x in (query, score, mask, output, lse))
 
-    gain = unit = 1.0
+    score, gain, unit = as_sum(score), 1.0, 1.0
     if softmax:
         score, also = masking(score)
         (score, unit), mask = last_factor(score), mask & also

@@ -17,7 +17,7 @@ import torch
 
 from .arrays import OPERATIONS, Array, Index, scalar
 from .elementwise import kind_of
-from .graph import BATCH, HEAD, KEY, LSE, POSITIONS, QUERY, SCORE, constant, make, variable
+from .graph import BATCH, HEAD, KEY, LSE, POSITIONS, QUERY, SCORE, constant, make, read, variable
 
 Layout = tuple[tuple[int, ...], torch.dtype]
 """A captured tensor's shape and dtype."""
@@ -77,7 +77,7 @@ def replay(tape: Tape, tables: Sequence[Layout]) -> tuple[list[Array], dict[str,
             if name == "argument":
                 values.append(scalar(ARGUMENTS[args[0]]))
             elif name == "vector":
-                values.append(Array(args, lambda index: make("read", index, float)))
+                values.append(Array(args, read))
             elif name == "results":
                 results = kwargs
                 values.append(None)

@@ -69,7 +69,7 @@ class Evaluator:
             inside = functools.reduce(operator.and_, map(operator.eq, kept, args), found.new_ones((), dtype=torch.bool))
             return found.where(inside, outside(node.kind))
         if node.op == "read":
-            x, index = variables["x"], torch.atleast_1d(args[0].clamp(0, variables["x"].shape[-1] - 1))
+            x, index = args[1], torch.atleast_1d(args[0].clamp(0, args[1].shape[-1] - 1))
             return x.index_select(-1, index) if index.ndim == 1 else x.gather(-1, index.expand(*x.shape[:-1], -1))
         if node.op in ("least", "most"):
             return args[0].amin() if node.op == "least" else args[0].amax()

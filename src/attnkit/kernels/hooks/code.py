@@ -18,10 +18,16 @@ from ...hooks.graph import (
     KEY,
     LSE,
     QUERY,
+    REDUCTIONS,
     SCORE,
+    VECTOR,
     Node,
+    apply,
     constant,
     frontier,
+    lane_of,
+    make,
+    rewrite,
     substitute,
     variable,
 )
@@ -146,15 +152,30 @@ def mask_stages(problem: Problem, target: Hardware, shared: frozenset[str] | Non
     return stages
 
 
-def vector(problem: Problem, target: Hardware, dim: int, *roots: Node) -> Function:
+def vector(problem: Problem, target: Hardware, dim: int, *roots: Node, lanes: int | None = None) -> Function:
     """(place, lse, lane, source, tile) -> the roots. The place's position is that of the query, or of the key."""
-    given = _PLACE | {KEY: "place[2]", LSE: "lse", variable("lane", 0, dim - 1): "lane"}
+    given = _PLACE | {KEY: "place[2]", LSE: "lse", VECTOR: "source", lane_of(lanes or dim): "lane"}
     return Writer(problem, target, given, dim).function("place, lse, lane, source, tile: tl.constexpr", roots, "({},)")
 
 
-def key_stage(problem: Problem, target: Hardware) -> dict[str, Function]:
-    key = problem.hooks.key
-    return {} if key is None else {"key": vector(problem, target, problem.q.shape[3], key)}
+def key_stage(problem: Problem, target: Hardware, halves: bool = False) -> dict[str, Function]:
+    """In `halves` it gives an item of each half at once, and they share their loads and their arithmetic."""
+    key, dim = problem.hooks.key, problem.q.shape[3]
+    if key is None:
+        return {}
+    width = dim // (1 + halves)
+
+    def pieces(root: Node, index: Node) -> list[Node]:
+        return [substitute(root, {index: variable(index.value, 0, width - 1) + at}) for at in range(0, dim, width)]
+
+    def halved(node: Node) -> Node:
+        if not (halves and node.op in REDUCTIONS and node.args[0].high == dim - 1):
+            return node
+        index, term = node.args
+        return make(node.op, (variable(index.value, 0, width - 1), apply(REDUCTIONS[node.op], *pieces(term, index))), node.kind)
+
+    roots = pieces(rewrite(key, halved), lane_of(dim))
+    return {"key": vector(problem, target, dim, *roots, lanes=width)}
 
 
 def bind(problem: Problem, stages: dict[str, Function], shared: frozenset[str] | None = None) -> tuple[Code, Stages]:
@@ -164,7 +185,7 @@ def bind(problem: Problem, stages: dict[str, Function], shared: frozenset[str] |
     return code, Stages(**{name: x.arguments for name, x in stages.items()})
 
 
-def in_loop(problem: Problem, target: Hardware, score: Node | None, shared: frozenset[str]) -> tuple[Code, Stages]:
+def in_loop(problem: Problem, target: Hardware, score: Node | None, shared: frozenset[str], halves: bool = False) -> tuple[Code, Stages]:
     """For a kernel that does it all as it walks the keys."""
-    stages = score_stages(problem, target, score) | mask_stages(problem, target, shared) | key_stage(problem, target)
+    stages = score_stages(problem, target, score) | mask_stages(problem, target, shared) | key_stage(problem, target, halves)
     return bind(problem, stages, shared)

@@ -32,6 +32,14 @@ def read(source: Source, index: tl.tensor, DIM: tl.constexpr, tile: tl.constexpr
 
 
 @triton.jit
+def load(address: tl.tensor, inside: tl.tensor, OTHER: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Triton's own load picks a layout of its own, from which a tile would reach the scores through shared memory."""
+    TEXT: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, " + OTHER + "; @p ld.global." + TYPE
+    operands = tl.broadcast(address.to(tl.int64), inside.to(tl.int32))
+    return tl.inline_asm_elementwise(TEXT + " $0, [$1]; }", "=r,l,r", operands, tl.int32, True, 1)
+
+
+@triton.jit
 def floordiv(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a // b - ((a % b != 0) & ((a ^ b) < 0)).to(a.dtype)
 
@@ -67,7 +75,7 @@ def instruction(x: tl.tensor, TEXT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def within_turn(x: tl.tensor) -> tl.tensor:
     """The hardware's sine is good to 2^-20, but only from -pi to pi. 2 pi comes in two parts, to lose no bits."""
-    turns = instruction(x * 0.15915494309189535, "cvt.rni.f32.f32 $0, $1;")
+    turns = tl.fma(x, 0.15915494309189535, 12582912.0) - 12582912.0  # 1.5 * 2^23 rounds it.
     return tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, x))
 
 

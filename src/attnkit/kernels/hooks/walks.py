@@ -25,6 +25,7 @@ from .skipping import TILES, classify, count, sight, verdicts
 STEPS, EDGES, MASKED, HEADER = map(tl.constexpr, range(4))
 """A list starts with its length, how many tiles it takes for each row to have seen a key, and how many need a mask.
 Those come first. The others are stored from the list's end."""
+WARPS, RESIDENT = 8, 2
 LEAST_BITS = 8 << 20
 """Bytes that bits may take, or half of q's if that is more."""
 
@@ -72,10 +73,10 @@ def listing(
     shared = frozenset("bh")
     code, stages = bind(problem, mask_stages(problem, target, shared), shared)
     # Programs that share a list each make all of it, and a part of its bits.
-    parts = 1 if code.loose else min(ceil_div(4 * target.processors, lists), max(quota, 1))
+    parts = 1 if code.loose else max(min(RESIDENT * target.processors // lists, quota), 1)
     constants = map(tl.constexpr, (rows, keys, align, code, target.chains))
     arguments = (walks, batch, stages, tiles, parts, *constants)
-    launch = Launch(walks_kernel, lists * parts, arguments, target, chained=True, num_warps=8)
+    launch = Launch(walks_kernel, lists * parts, arguments, target, chained=True, num_warps=WARPS, maxnreg=min(65536 // (32 * WARPS * RESIDENT) // 8 * 8, 255))
     return Listing(
         walks, [launch], {"walks": Spec.new((first_bits + lists * quota * words,), torch.int32, problem.q.device)}
     )
@@ -171,22 +172,27 @@ def make_list(
         lasts, sures = tl.where(maybe, start + keys, lasts), tl.where(surely, start + keys, sures)
     anchor, end, sure = tl.min(firsts), tl.max(lasts) + 1, tl.max(sures)
     anchor -= (anchor - seq.first) % tl.where(seq.holes != 0, KEYS, ALIGN)
-    seed = tl.where(sure < 0, -1, sure - (sure - anchor) % KEYS)
+    # Failing that, the tiles of the diagonal do, if each row sees its own position.
+    own = rows + seq.offset
+    diagonal = tl.min((code.mask(x.mask, view.rows, own) & (own >= lo) & (own < hi)).to(tl.int32)) != 0
+    seed, last_seed = tl.where(sure < 0, row + seq.offset, sure), tl.where(sure < 0, tl.max(own), sure)
+    seed -= (seed - anchor) % KEYS
+    seeds = tl.where((sure >= 0) | (diagonal & (first < stop)), (last_seed - seed) // KEYS + 1, 0)
 
     at, tile = list_of(walks, number), tl.arange(0, TILES)
-    masked, whole = (sure >= 0).to(tl.int32), 0
+    tl.store(at + HEADER + tile, seed + tile * KEYS, tile < seeds)
+    masked, whole = seeds, 0
     for start in range(anchor, end, TILES * KEYS):
         shown, partial = classify(x, view, start, stop, KEYS, code)
         key, earlier = start + tile * KEYS, (1 << tile) - 1
-        others = ~tl.sum((key == seed).to(tl.int32) << tile, 0)
+        others = tl.sum(((key < seed) | (key >= seed + seeds * KEYS)).to(tl.int32) << tile, 0)
         partial, clear = partial & others, shown & ~partial & others
         tl.store(at + HEADER + masked + count(partial & earlier), key, partial >> tile & 1 != 0)
         tl.store(at + walks.room - 1 - whole - count(clear & earlier), key, clear >> tile & 1 != 0)
         masked, whole = masked + count(partial), whole + count(clear)
     steps = masked + whole
-    tl.store(at + HEADER, seed, sure >= 0)
     tl.store(at + STEPS, steps)
-    tl.store(at + EDGES, tl.minimum(tl.where((sure >= 0) & (masked <= walks.quota), 1, masked + (sure < 0)), steps))
+    tl.store(at + EDGES, tl.minimum(tl.where((seeds > 0) & (masked <= walks.quota), seeds, masked + (seeds == 0)), steps))
     tl.store(at + MASKED, masked)
     tl.debug_barrier()
 

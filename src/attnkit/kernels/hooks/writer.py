@@ -52,6 +52,13 @@ _QUICK = {
     "cos": 'maths.instruction(maths.within_turn({0}), "cos.approx.f32 $0, $1;")',
 }
 """For scores and vectors that will be rounded to 16 bits, on NVIDIA."""
+_BY_PTX = {
+    torch.float32: ('"0x7fffffff", "b32"', "{}.to(tl.float32, bitcast=True)"),
+    torch.bfloat16: ('"0x7fff", "u16"', "({} << 16).to(tl.float32, bitcast=True)"),
+    torch.float16: ('"0x7fff", "u16"', "{}.to(tl.int16).to(tl.float16, bitcast=True)"),
+    **{dtype: (f'"0", "{kind}"', "{}") for dtype, kind in ((torch.int32, "b32"), (torch.uint8, "u8"), (torch.bool, "u8"))},
+}
+"""For `maths.load`: its last arguments, and how the word that it gives becomes a value."""
 _BY_CONSTANT = ("floordiv", "mod", "shl", "shr")
 
 
@@ -81,6 +88,7 @@ class Writer:
 
     def __init__(self, problem: Problem, target: Hardware, given: Mapping[Node, str], dim: int | None = None) -> None:
         self._specs, self._quick, self._dim = problem.specs, approximates(problem, target), dim
+        self._nvidia = target.vendor == "cuda"
         self._names = dict(given)
         self._lines: list[str] = []
         self._arguments: list[Any] = []
@@ -128,7 +136,9 @@ class Writer:
         if op == "read":
             return f"maths.read(source, {self._operand(args[0], _type(args[0]), True)}, {self._dim}, tile)"
         if op == "widen":
-            return f"{self._names[args[0]]} != 0" if node.kind is bool else f"{self._names[args[0]]}.to({_type(node)})"
+            word = _BY_PTX[self._specs[args[0].value].dtype][1] if self._by_ptx(args[0]) else "{}"
+            stored = word.format(self._names[args[0]])
+            return f"{stored} != 0" if node.kind is bool else f"{stored}.to({_type(node)})"
         if op in ("cast", "round"):
             rounded = f".to(tl.{str(node.value).removeprefix('torch.')})" if op == "round" else ""
             return f"{self._operand(args[0], _type(args[0]))}{rounded}.to({_type(node)})"
@@ -142,13 +152,16 @@ class Writer:
         form = _FORMS[op]
         if op in _UNSIGNED and min(args[0].low, args[1].low) >= 0:
             form = _UNSIGNED[op]
-        elif op in _QUICK and self._quick and ("s" in node.uses or ("lane" in node.uses and op in ("sin", "cos"))):
+        elif op in _QUICK and self._quick and (node.uses & {"s", "x"} or ("lane" in node.uses and op in ("sin", "cos"))):
             form = _QUICK[op]
         return (
             form.format(*texts)
             if node.kind is bool or kind == _type(node)
             else f"({form.format(*texts)}).to({_type(node)})"
         )
+
+    def _by_ptx(self, fetch: Node) -> bool:
+        return self._nvidia and self._dim is None and "kv" in fetch.uses and self._specs[fetch.value].dtype in _BY_PTX
 
     def _fetch(self, node: Node) -> str:
         spec = self._specs[node.value]
@@ -160,10 +173,13 @@ class Writer:
         for axis, (index, size, stride) in enumerate(zip(node.args, spec.shape, spec.strides, strict=True)):
             last, at = axis == len(spec.shape) - 1, self._operand(index, _type(index), _vector(node))
             room = self._argument(Number(size, 8 if rows and last else 1, "i32" if size < 1 << 31 else "i64"))
-            inside.append(f"({at} >= 0) & ({at} < {room})")
+            unsigned = f"{at}.to(tl.uint32) < {room}.to(tl.uint32)" if self._by_ptx(node) and not index.wide else None
+            inside.append(f"({unsigned})" if unsigned and size < 1 << 31 else f"({at} >= 0) & ({at} < {room})")
             multiple = 16 // spec.dtype.itemsize if rows else 1
             step = "" if last and stride == 1 else f" * {self._argument(Number(stride, multiple, f'i{bits}'))}"
             address += f" + {at}.to(tl.int{bits}){step}"
+        if self._by_ptx(node):
+            return f"maths.load({address}, {' & '.join(inside)}, {_BY_PTX[spec.dtype][0]})"
         other = 'float("nan")' if node.kind is float else int(outside(node.kind))
         return f"tl.load({address}, {' & '.join(inside)}, {other})" if inside else f"tl.load({address})"
 

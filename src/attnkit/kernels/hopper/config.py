@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...hooks.analysis import leans
 from ...hooks.graph import walk
 from ...problem import ALIGNED_KEYS, FAR, Problem, Spec
 from ..sizes import ceil_div
@@ -37,6 +38,14 @@ class Config:
     q_stages: int = 1
     halve_out: bool = False
     """The output's first part leaves in two halves, through a buffer half the size."""
+    window: bool = False
+    """Rows have a left edge, whose steps need a mask but no maximum."""
+    flat: bool = False
+    """The score hook only adds a table of distances, which may be the same all over a tile."""
+    fades: bool = False
+    """It only adds one that may fall without bound, so that far keys count for nothing."""
+    early: bool = False
+    late: bool = False
     code: Any = None
     """A variant's, which `kernel` fills in."""
 
@@ -123,6 +132,11 @@ def _reads_keys(problem: Problem) -> bool:
     return any(node.op == "variable" and node.value in ("kv", "distance") for node in nodes)
 
 
+def repays_norms(problem: Problem) -> bool:
+    """Whether attention takes long enough beside one more reading of q and k, which tells how far keys count."""
+    return problem.q.shape[1] >= 1024 and min(problem.key_size, max(problem.left, problem.right)) >= 4096
+
+
 def list_counts(problem: Problem, config: Config) -> tuple[int, int, int, int]:
     """A mask hook's lists: how many sequences, tiles of rows and heads have their own, and the most tiles in one."""
     (size, q_size, heads, _), uses = problem.q.shape, problem.hooks.mask.uses if problem.hooks.mask else frozenset()
@@ -161,7 +175,12 @@ def configure(problem: Problem) -> Config:
         staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))
         longer = replace(staged, keys=128 if max(dim, v_dim) <= 64 else 64)
         config = _deepest(longer) or _deepest(staged) or config
-    deepest = _deepest(config)
+    hooks = problem.hooks
+    if hooks.softmax and hooks.added is not None and hooks.added is problem.relative and not problem.pairwise:
+        steep = leans(hooks.added)
+        fades = steep and problem.uniform and not (masked or problem.invariant)
+        config = replace(config, flat=not (steep or masked or problem.softcap) and problem.scale > 0, fades=fades)
+    deepest = _deepest(replace(config, window=(problem.left < FAR or config.fades) and not (masked or config.flat)))
     assert deepest is not None, "two stages fit for every head dim"
     return (
         replace(deepest, page_size=problem.k.shape[1]) if problem.paged and "staged_k" not in problem.specs else deepest

@@ -18,16 +18,15 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 
 from ..batch import visible_keys
 from ..branching import keep_branch
-from ..scores import key_scale, row_values, score, unit_of
+from ..scores import Scoring, key_scale, row_values, score, unit_of
 from ..softmax import LOG2E, finite, weight
 from .arguments import Team
 from .epilogue import epilogue
-from .inputs import bias_and_mask, hook_inputs, lean, needs_word, own_rows, place_of, unmasked
+from .inputs import bias_and_mask, flat_value, hook_inputs, in_band, lean, needs_word, own_rows, place_of, unmasked, varying_steps
 from .pipeline import Ring, pass_turn, release, slot, take_turn, wait_full
 from .tiles import (
     accumulator,
     any_row,
-    between,
     hide,
     lane_sums,
     operand,
@@ -107,6 +106,15 @@ def quick_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor) -> gl.ten
 
 
 @gluon.jit
+def edge_weights(s: gl.tensor, reference: gl.tensor, unit: gl.tensor, how: Scoring, work: Work) -> gl.tensor:
+    base = finite(reference)
+    if how.bias is not None or work.attempt == CAREFUL:
+        keep_branch()
+        s, base = s - base[:, None], gl.zeros_like(base)
+    return quick_weights(s, base, unit)
+
+
+@gluon.jit
 def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr) -> State:
     KEYS: gl.constexpr = config.keys
     SOFTMAX: gl.constexpr = config.code.softmax
@@ -117,38 +125,39 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
     key, row = first_key(team.call, work, step, KEYS), work.row + 64 * team.group
     rows = row + gl.arange(0, 64, state.reference.type.layout)
     bias, mask = bias_and_mask(team, work, rows, key, state.n, config)
-    hook, word = (
-        hook_inputs(team, work, q.per_row, key, config),
-        unmasked(team, work, step, key, state.total, config, True),
-    )
+    word = unmasked(team, work, step, key, state.total, config, True)
+    if config.overlap:
+        hook = hook_inputs(team, work, q.per_row, key, config)
     s, sums = start_products(state, q, team, config)
+    if not config.overlap:
+        # There are no registers for these until the last weights are spent.
+        hook = hook_inputs(team, work, q.per_row, key, config)
 
     lo_first, hi_first = visible_keys(work.seq, row)
     lo_last, hi_last = visible_keys(work.seq, row + 63)
     sees = (row < work.seq.q_len) & (lo_first < key + KEYS) & (hi_last > key)
     last = gl.where(step == 0, gl.where(row < work.seq.q_len, config.code.hidden, 0.0), state.reference)
-    reference = last
+    reference, total = last, gl.zeros_like(state.total)
     if sees:
         s = score(s, how, bias, mask, hook, config.code, k_scale)
         if (lo_last > key) | (hi_first < key + KEYS) | needs_word(team, work, step):
-            # Rows past the length act as the last one, so that they too have a reference.
-            lo, hi = visible_keys(work.seq, gl.minimum(rows, work.seq.q_len - 1))
-            s = hide(s, between(lo - key, hi - key, state.total) & word, SOFTMAX)
+            s = hide(s, in_band(team, work, key, state.total) & word, SOFTMAX)
         if SOFTMAX:
             reference = gl.maximum(last, gl.max(s, 1))
         if config.code.lean is not None and (step == 0) & (work.edges < work.steps):
             reference += lean(team, work, key, unit, config)
+        if config.early and SOFTMAX:
+            s = edge_weights(s, reference, unit, how, work)
+            total = lane_sums(s)
     sums = end_products(sums, team.rings.v, state.n, config)
-    base = finite(reference)
-    fade = weight(last, base, unit)
+    fade = weight(last, finite(reference), unit)
     if sees:
-        if SOFTMAX and (how.bias is not None or work.attempt == CAREFUL):
-            keep_branch()
-            s, base = s - base[:, None], gl.zeros_like(base)
-        e = quick_weights(s, base, unit) if SOFTMAX else s
-        weights, total = pack(e, team.rings.v.parts[0].dtype), lane_sums(e)
+        if SOFTMAX and not config.early:
+            s = edge_weights(s, reference, unit, how, work)
+            total = lane_sums(s)
+        weights = pack(s, team.rings.v.parts[0].dtype)
     else:
-        weights, total = gl.zeros_like(state.weights), gl.zeros_like(state.total)
+        weights = gl.zeros_like(state.weights)
     if not SOFTMAX:
         total = gl.zeros_like(total) + 1
 
@@ -164,24 +173,42 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
 
 
 @gluon.jit
-def inner_step(state: State, q: Query, team: Team, work: Work, step: gl.tensor, config: gl.constexpr) -> State:
+def inner_step(
+    state: State,
+    q: Query,
+    team: Team,
+    work: Work,
+    tile: gl.tensor,
+    step: gl.tensor,
+    config: gl.constexpr,
+    flat: gl.tensor = None,
+) -> State:
+    """`flat` is the value that the score hook adds, if that is the same all over the tile."""
+    FLAT: gl.constexpr = flat is not None
+    SOFTMAX: gl.constexpr = config.code.softmax
     how = team.call.scoring
     k_scale = key_scale(how, work.head // team.call.group)
     unit = unit_of(how, k_scale)
-    SOFTMAX: gl.constexpr = config.code.softmax
-    key = first_key(team.call, work, step, config.keys)
-    hook, word = (
-        hook_inputs(team, work, q.per_row, key, config),
-        unmasked(team, work, step, key, state.total, config, False),
-    )
+    key = first_key(team.call, work, step, config.keys, not config.window)
+    word = unmasked(team, work, step, key, state.total, config, False)
+    if not (FLAT or config.late):
+        hook = hook_inputs(team, work, q.per_row, key, config)
     s, sums = start_products(state, q, team, config)
-    s = score(s, how, 0, 0, hook, config.code, k_scale)
+    if config.late and not FLAT:
+        hook = hook_inputs(team, work, q.per_row, key, config)
+    if not FLAT:
+        s = score(s, how, 0, 0, hook, config.code, k_scale)
+    if config.window and step < work.masked:
+        again = read(team.rings.queue, tile)
+        s = hide(s, in_band(team, again, first_key(team.call, again, step, config.keys), state.total), SOFTMAX)
     if (team.call.batch.key_bits is not None or team.call.walks is not None) and needs_word(team, work, step):
-        keep_branch()
         s = hide(s, word, SOFTMAX)
     e, reference, total = s, state.reference, state.total
     if SOFTMAX:
-        e = quick_weights(s, reference, unit)
+        if FLAT:
+            e = gl.exp2(s * (how.gain * k_scale * LOG2E) + ((flat - reference) * LOG2E)[:, None])
+        else:
+            e = quick_weights(s, reference, unit)
         added = lane_sums(e)
         total += added
     NARROW: gl.constexpr = SOFTMAX and team.rings.v.parts[0].dtype == gl.float16
@@ -226,9 +253,18 @@ def consumer(team: Team, config: gl.constexpr) -> None:
         q = take_query(team, work, tile * config.warpgroups + team.group, state.n + work.steps - 1, config)
         for step in range(work.steps if PAIRWISE else work.edges):
             state = edge_step(state, q, team, tile, step, config)
-        if not PAIRWISE:
+        if config.flat:
+            first, stop = varying_steps(team, work, config)
+            # Right of the steps that vary, then left of them, in one copy of the code.
+            for side in range(2):
+                flat = flat_value(team, work, side == 0)
+                for inner in range(gl.where(side == 0, work.edges, stop), gl.where(side == 0, first, work.steps)):
+                    state = inner_step(state, q, team, work, tile, inner, config, flat)
+                for inner in range(first, gl.where(side == 0, stop, first)):
+                    state = inner_step(state, q, team, work, tile, inner, config)
+        elif not PAIRWISE:
             for inner in range(work.edges, work.steps):
-                state = inner_step(state, q, team, work, inner, config)
+                state = inner_step(state, q, team, work, tile, inner, config)
         tile += 1
     # The block must not end under a copy in flight.
     wait_full(rings.v, state.n)

@@ -17,6 +17,8 @@ from .work import read
 
 TOTAL_LIMIT = gl.constexpr(2.0**100)
 """Past this, a total's reciprocal comes too near underflow."""
+REFERENCE_LIMIT = gl.constexpr(2.0**20)
+"""Past this, a bias swallows q·k, which steps that add it in different ways would then disagree on."""
 
 
 @gluon.jit
@@ -58,6 +60,8 @@ def epilogue(
 
     # The safety net. A sum is finite only if all its terms are, and a row's largest weight is about 1 or more.
     sound = (total < TOTAL_LIMIT) & (keyless | (total > 0.5))
+    if call.distances is not None:
+        sound &= keyless | (gl.abs(true_reference) < REFERENCE_LIMIT)
     for i in gl.static_range(len(sums)):
         sound &= gl.abs(gl.convert_layout(gl.sum(sums[i], 1), rows.type.layout, assert_trivial=True)) < float("inf")
     flags = rings.queue.parts[1].index(slot(rings.queue, tile) * rings.out[0].shape[0] + group)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..batch import visible_keys
+from ..batch import bits_from, visible_keys
+from ..hooks.distances import plane_of
 from ..hooks.walks import bits_of, mask_word
 from ..scores import gather, pairwise
 from .arguments import Team
 from .pipeline import slot, wait_full
 from .tiles import accumulator, along_diagonals, lane_index
-from .work import Work, tile_words
+from .work import Work, first_key, tile_words
 
 LEAN_MARGIN = gl.constexpr(10.0)
 """A reference stays this far below where the bias alone would put it, since q·k may be lower there."""
@@ -49,9 +50,16 @@ def unpadded(team: Team, work: Work, key: gl.tensor, like: gl.tensor, KEYS: gl.c
 @gluon.jit
 def own_rows(team: Team, work: Work, LAYOUT: gl.constexpr) -> gl.tensor:
     """As [row, 1]. Those past the length act as the last one."""
-    return gl.minimum(work.row + 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), work.seq.q_len - 1)[
-        :, None
-    ]
+    rows = work.row + 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
+    return gl.minimum(rows, work.seq.q_len - 1)[:, None]
+
+
+@gluon.jit
+def in_band(team: Team, work: Work, key: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """For each row and lane, a word with a bit for each key that position leaves."""
+    LANES: gl.constexpr = like.type.layout
+    lo, hi = visible_keys(work.seq, own_rows(team, work, LANES))
+    return bits_from(lo - key, lane_index(like)) & ~bits_from(hi - key, lane_index(like))
 
 
 @gluon.jit
@@ -68,9 +76,9 @@ def unmasked(
     word, walks = unpadded(team, work, key, like, config.keys), team.call.walks
     if walks is not None:
         row, lane = 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LANES)), lane_index(like)
-        stored = step < (gl.minimum(work.right, walks.quota) if EDGE else work.right)
+        stored = step < (gl.minimum(work.masked, walks.quota) if EDGE else work.masked)
         bits = gl.load(bits_of(walks, work.anchor, step, config.rows) + (row[:, None] * 4 + lane), stored, -1)
-        if EDGE and (step >= walks.quota) & (step < work.right):
+        if EDGE and (step >= walks.quota) & (step < work.masked):
             stages = team.call.scoring.stages
             rows = config.code.mask_rows(stages.mask_rows, place_of(work, own_rows(team, work, LANES)))
             bits = gl.zeros_like(bits)
@@ -83,7 +91,30 @@ def unmasked(
 @gluon.jit
 def needs_word(team: Team, work: Work, step: gl.tensor) -> gl.tensor:
     holes = team.call.batch.key_bits is not None and work.seq.holes != 0
-    return holes if team.call.walks is None else (step < work.right) | holes
+    return holes if team.call.walks is None else (step < work.masked) | holes
+
+
+@gluon.jit
+def corner_of(team: Team, work: Work, key: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    """The entry of the table of distances for the first row and key. Only rows past the length can be outside it."""
+    corner = key - (work.row + 64 * team.group + work.seq.offset) + team.call.distances.shift
+    return gl.minimum(gl.maximum(corner, 64), team.call.distances.size - 1 - config.keys)
+
+
+@gluon.jit
+def varying_steps(team: Team, work: Work, config: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The inner steps before which, and from which, the table of distances has one value for all scores."""
+    KEYS: gl.constexpr = config.keys
+    corner = corner_of(team, work, first_key(team.call, work, work.edges, KEYS, True), config)
+    before = (gl.maximum(corner - 63 - work.varies_to, 0) + KEYS - 1) // KEYS
+    until = (gl.maximum(corner + KEYS - work.varies_from, 0) + KEYS - 1) // KEYS
+    return gl.minimum(work.edges + before, work.steps), gl.minimum(work.edges + gl.maximum(until, before), work.steps)
+
+
+@gluon.jit
+def flat_value(team: Team, work: Work, right: gl.tensor) -> gl.tensor:
+    table = team.call.distances
+    return gl.load(plane_of(table, work.index, work.head) + gl.where(right, 2 * (table.size - 1), 0))
 
 
 @gluon.jit
@@ -93,12 +124,8 @@ def hook_inputs(team: Team, work: Work, values: gl.tuple, key: gl.tensor, config
     columns = gl.arange(0, config.keys, gl.SliceLayout(0, SCORES))[None, :]
     gathered, table = gather(team.call.scoring, values, key + columns, config.code), team.call.distances
     if table is not None:
-        # Only a tile that has nothing to see can lie outside the table.
-        corner = key - (work.row + 64 * team.group + work.seq.offset) + table.shift
-        corner = gl.minimum(gl.maximum(corner, 64), table.size - 1 - config.keys)
-        plane = table.data + (work.index.to(gl.int64) * table.batch + work.head.to(gl.int64) * table.head)
-        entry = corner + columns - gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
-        gathered = gathered + (along_diagonals(plane + 2 * entry),)
+        entry = corner_of(team, work, key, config) + columns - gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
+        gathered = gathered + (along_diagonals(plane_of(table, work.index, work.head) + 2 * entry),)
     return values, gathered, key + columns
 
 

@@ -25,7 +25,7 @@ from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
-from .config import configure, list_counts
+from .config import configure, list_counts, repays_norms
 from .consumer import consumer
 from .loader import key_loader, query_loader
 from .maps import buffer, buffers, tiled
@@ -47,7 +47,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     batch, launches, scratch = survey(problem, target, (config.rows, config.keys), planned)
     size, q_size, heads, _ = problem.q.shape
     most_tiles = heads * (size * ceil_div(q_size, config.rows) + problem.sequences * problem.packed)
-    tile_order = order(problem, most_tiles, target.processors)
+    tile_order = order(problem, config.fades and repays_norms(problem), most_tiles, target.processors)
     counters = {"counter": Spec.new((1,), torch.int32, device)} if problem.uniform and tile_order.claims else {}
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
@@ -62,7 +62,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
         table(problem) if config.page_size else None,
     )
     lists = listing(problem, target, batch, list_counts(problem, config), config.rows, config.keys, config.align)
-    distances = tabulate(problem, target, problem.relative)
+    distances = tabulate(problem, target, problem.relative, repays_norms(problem) if config.fades else None)
     stages = score_stages(problem, target, distances.score) | lean_stage(problem, target)
     code, arguments = bind(problem, stages | mask_stages(problem, target, None))
     call = Call(
@@ -84,7 +84,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     )
     buffers = problem.outputs | scratch | counters | lists.scratch | distances.scratch
     launches = [*launches, *distances.launches, *lists.launches, launch]
-    return Program(device, launches, buffers, zeroed=() if lists.launches else counters)
+    return Program(device, launches, buffers, zeroed=() if lists.launches else counters, spares=distances.spares)
 
 
 @gluon.jit

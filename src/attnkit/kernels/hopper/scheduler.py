@@ -10,9 +10,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...problem import Problem
 from ..batch import Batch, sequence
+from ..hooks.distances import MOST_PARTS, profile
 from .arguments import Call
 from .pipeline import Ring, slot, wait_free
-from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, listed_walk, read, walk, write, write_word
+from .work import CAREFUL, FAST, QUEUE_SLOTS, Work, faded, listed_walk, read, walk, write, write_word
 
 TAIL_ROUNDS = 2
 CLAIM_ROUNDS = 4
@@ -31,10 +32,10 @@ class Order(NamedTuple):
     """1 if blocks claim tiles from `Batch.counter`, 0 if they take them in fixed rounds."""
 
 
-def order(problem: Problem, tiles: int, processors: int) -> Order:
+def order(problem: Problem, fades: bool, tiles: int, processors: int) -> Order:
     q_size, k_size = problem.q.shape[1], problem.key_size
     surveyed = not problem.uniform or problem.hooks.mask is not None
-    even = not surveyed and problem.band(q_size, k_size) == (-q_size, k_size)
+    even = not (surveyed or fades) and problem.band(q_size, k_size) == (-q_size, k_size)
     # A survey, or a mask's listing, zeroes the counter in passing. Otherwise that takes a launch, which a short
     # run does not repay. Equal tiles in fixed rounds stay in step, and so share more of their K and V in L2.
     claims = surveyed or (not even and tiles > CLAIM_ROUNDS * processors)
@@ -83,12 +84,18 @@ def describe(
         head, block = place(number - first, order.heads, blocks, order.tail - later)
         dense, listed = number * 0, gl.load(entry + 1) + block
     row = gl.where(rowless, seq.rows, block * config.rows)
+    varies = number, number
+    if config.flat or config.fades:
+        found = profile(call.distances, index, head, gl.arange(0, MOST_PARTS, gl.BlockedLayout([1], [32], [1], [0])))
+        varies = found.varies_from, found.varies_to
+        if config.fades:
+            seq = faded(seq, row, found, config.rows)
     if call.walks is None:
-        steps, edges, right, anchor = walk(seq, row, attempt, config)
+        steps, edges, masked, right, anchor = walk(seq, row, attempt, config)
     else:
         listed = dense * call.walks.sequence + listed * call.walks.tile + head * call.walks.head
-        steps, edges, right, anchor = listed_walk(call.walks, listed, rowless, attempt)
-    return Work(steps, edges, right, anchor, dense, index, head, row, attempt, number, seq)
+        steps, edges, masked, right, anchor = listed_walk(call.walks, listed, rowless, attempt)
+    return Work(steps, edges, masked, right, anchor, dense, index, head, row, attempt, number, varies[0], varies[1], seq)
 
 
 @gluon.jit

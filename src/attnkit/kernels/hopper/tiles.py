@@ -8,7 +8,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..batch import bits_from
 from .pipeline import Ring, slot
 
 
@@ -113,13 +112,6 @@ def operands(count: int, inputs: str) -> str:
 def lane_index(like: gl.tensor) -> gl.tensor:
     """0 to 3, laid out to broadcast over the result of `lane_sums`."""
     return gl.arange(0, 4, gl.SliceLayout(0, like.type.layout))[None, :]
-
-
-@gluon.jit
-def between(lo: gl.tensor, hi: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """For each row and lane, a word with a bit for each score in columns [lo, hi)."""
-    lane = lane_index(like)
-    return bits_from(per_row(lo, like)[:, None], lane) & ~bits_from(per_row(hi, like)[:, None], lane)
 
 
 @gluon.jit

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..batch import ALIGNED, Sequence, key_words, visible_keys
+from ..hooks.distances import Profile
 from ..hooks.walks import EDGES, MASKED, STEPS, Walks, list_of, listed_key
 from .arguments import Call
 from .pipeline import Ring, slot, wait_full
@@ -23,9 +24,11 @@ class Work(NamedTuple):
     steps: Any
     """Key tiles to walk. 0 tells the warps to stop."""
     edges: Any
-    """The first `edges` steps keep the maximum. Unless they follow a list, only those steps need a mask."""
+    """The first `edges` steps keep the maximum, and give each row its reference."""
+    masked: Any
+    """The first `masked` steps need a mask. All rows see all of the rest."""
     right: Any
-    """Of those, the steps at the right edge, which come first. With a list, the steps that need a mask."""
+    """Of those, the steps at the right edge, which come first."""
     anchor: Any
     """The first key of tile 0. With a list, its number, or -1 if there is nothing to see."""
     batch: Any
@@ -38,6 +41,9 @@ class Work(NamedTuple):
     """FAST, SCRUBBED or CAREFUL."""
     number: Any
     """The tile's place in the schedule."""
+    varies_from: Any
+    """With `varies_to`, as in `Profile`."""
+    varies_to: Any
     seq: Any
 
 
@@ -48,7 +54,7 @@ QUEUE_SLOTS = gl.constexpr(4)
 
 @gluon.jit
 def walk(seq: Sequence, row: gl.tensor, attempt: gl.tensor, config: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """(steps, edges, right, anchor). Rows that see nothing still take one step, to write their zeros."""
+    """(steps, edges, masked, right, anchor). Rows that see nothing still take one step, to write their zeros."""
     KEYS: gl.constexpr = config.keys
     lo_first, hi_first = visible_keys(seq, row)
     lo_last, hi_last = visible_keys(seq, gl.minimum(row + config.rows, seq.q_len) - 1)
@@ -60,7 +66,17 @@ def walk(seq: Sequence, row: gl.tensor, attempt: gl.tensor, config: gl.constexpr
     # If it lies in a hole, the safety net catches the rows that got none.
     inner_start, inner_stop = (lo_last - anchor + KEYS - 1) // KEYS, (hi_first - 1 - anchor) // KEYS
     inner = gl.where(idle | (attempt == CAREFUL), 0, gl.maximum(inner_stop - inner_start, 0))
-    return steps, steps - inner, steps - gl.where(inner > 0, inner_stop, 0), gl.where(idle, nowhere(seq), anchor)
+    right = steps - gl.where(inner > 0, inner_stop, 0)
+    return steps, right if config.window else steps - inner, steps - inner, right, gl.where(idle, nowhere(seq), anchor)
+
+
+@gluon.jit
+def faded(seq: Sequence, row: gl.tensor, found: Profile, ROWS: gl.constexpr) -> Sequence:
+    """With its band cut to the distances that count, if each row of this tile has a key at its own position."""
+    placed = (row + seq.offset >= 0) & (gl.minimum(row + ROWS, seq.q_len) + seq.offset <= seq.end)
+    low = gl.where(placed, gl.maximum(seq.low, seq.offset + found.counts_from), seq.low)
+    high = gl.where(placed, gl.minimum(seq.high, seq.offset + found.counts_to + 1), seq.high)
+    return Sequence(*seq[:6], low, high, seq.holes, seq.offset)
 
 
 @gluon.jit
@@ -77,18 +93,20 @@ def listed_walk(walks: Walks, number: gl.tensor, rowless: gl.tensor, attempt: gl
     idle = rowless | (steps == 0)
     steps = gl.where(idle, 1, steps)
     edges = gl.where(idle | (attempt == CAREFUL), steps, edges)
-    return steps, edges, gl.where(idle, 0, masked), gl.where(idle, -1, number)
+    return steps, edges, gl.where(idle, 0, masked), steps, gl.where(idle, -1, number)
 
 
 @gluon.jit
-def first_key(call: Call, work: Work, step: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    if call.walks is None:
+def first_key(call: Call, work: Work, step: gl.tensor, KEYS: gl.constexpr, UNMASKED: gl.constexpr = False) -> gl.tensor:
+    if call.walks is None and UNMASKED:
+        return work.anchor + (work.steps - 1 - step + work.masked - work.right) * KEYS
+    elif call.walks is None:
         # From right to left: when causal, neighbouring rows then want a tile soon after one another.
-        past_left = gl.where(step < work.edges, 0, work.edges - work.right)
-        at_left = (step >= work.right) & (step < work.edges)
+        past_left = gl.where(step < work.masked, 0, work.masked - work.right)
+        at_left = (step >= work.right) & (step < work.masked)
         return work.anchor + gl.where(at_left, step - work.right, work.steps - 1 - step + past_left) * KEYS
     else:
-        return listed_key(call.walks, work.anchor, work.right, step, nowhere(work.seq))
+        return listed_key(call.walks, work.anchor, work.masked, step, nowhere(work.seq))
 
 
 @gluon.jit

@@ -154,7 +154,7 @@ def key_part(
         return load_part(x.k, keys.rows, keys.real, first, WIDTH, tile.dim, tile)
     else:
         k = hooked_keys(x.k, x.k_scale, how.stages, seg.index, keys, first + tl.arange(0, WIDTH), tile, code)
-        return (k.to(x.q.data.dtype.element_ty),)
+        return [piece.to(x.q.data.dtype.element_ty) for piece in k]
 
 
 @triton.jit
@@ -190,7 +190,7 @@ def take_tile(
             s = product(operands(x.q, rows, held.shrink, first, SLICE, tile), pieces, s, PRECISION)
     else:
         k = key_part(x, how, seg, keys, 0, tile.parts[0], tile, code)
-        if PARTS > 1:
+        if PARTS > 1 and not tile.halves:
             s = product(held.q, k + key_part(x, how, seg, keys, tile.parts[0], tile.parts[1], tile, code), s, PRECISION)
         else:
             s = product(held.q, k, s, PRECISION)

@@ -53,6 +53,8 @@ class Tile:
     converts: bool
     """The card has an instruction that widens FP8."""
     precision: str
+    halves: bool
+    """Its parts are K's halves, which go through the key hook together: RoPE, for one, mixes them."""
 
 
 @dataclass(frozen=True)
@@ -147,12 +149,13 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     fp8 = dict(zip(FP8, ("e4m3", "e5m2"), strict=True)).get(problem.k.dtype)
     hooked = problem.hooks.key is not None
     latent = problem.latent and v_dim == padded(v_dim) and not (single or hooked)
-    parts = _parts(dim, v_dim if latent else None, bool(fp8))
+    halves = hooked and dim == padded(dim) and 32 <= dim <= WIDEST
+    parts = (dim // 2,) * 2 if halves else _parts(dim, v_dim if latent else None, bool(fp8))
     v_width = v_dim if latent else min(padded(v_dim), WIDEST)
     whole = problem.k.vectorized and problem.v.vectorized and dim % 16 == v_dim % 16 == 0
     paired = bool(fp8 and parts) and not hooked and whole and min(*parts, v_width) >= 32
     converts = isinstance(target.arch, int) and target.arch >= 89
-    rest = (dim, v_dim, parts, v_width, latent, fp8, paired, converts, precision(problem, target))
+    rest = (dim, v_dim, parts, v_width, latent, fp8, paired, converts, precision(problem, target), halves)
 
     key_bytes = (sum(parts or (64,)) + v_width * (not latent)) * problem.k.dtype.itemsize
     keys = min(max(power_of_two((32 << 10) // key_bytes + 1) // 2, 32), 64 if problem.pairwise else 128)
@@ -161,12 +164,12 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     # The stages fill each program's part of shared memory. If one more program fitted, some processors would get
     # more than others, and since each has an equal part of the bandwidth, the rest would wait for those.
     resident = 2 if target.shared_bytes >= 5 * keys * key_bytes and keys * key_bytes <= 32 << 10 else 1
-    spare = target.shared_bytes // resident - 2 * rows * (sum(parts) + keys) - 4096
+    spare = target.shared_bytes // resident - 2 * rows * (sum(parts) + keys) - 2 * keys * sum(parts) * hooked - 4096
     stages = min(max(spare // (keys * key_bytes), 1), 6) + (rows < 64)
     # A quarter of the registers are left to `finish`, which prepares while attention runs.
     roomy = resident == 1 or rows > 32 or single or bool(problem.pairwise)
     narrow = Tile(rows, keys, stages, 4, resident, 255 if roomy else 192, *rest)
-    if max(sum(parts), v_width) <= 128 and not (single or problem.pairwise):
+    if max(sum(parts), v_width) <= 128 and not (single or problem.pairwise or problem.hooks.gathers):
         wide = Tile(128, 64, 3, 8, 1, 255, *rest)
     else:
         wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, 255, *rest)
@@ -180,7 +183,7 @@ def shrinking(tile: Tile) -> Iterator[Tile]:
         if getattr(tile, name) > limit:
             tile = replace(tile, **{name: limit})  # type: ignore[arg-type]
             yield tile
-    yield replace(tile, parts=(), latent=False, paired=False)
+    yield replace(tile, parts=(), latent=False, paired=False, halves=False)
 
 
 def staged_blocks(problem: Problem, least: int) -> int:

@@ -205,13 +205,12 @@ class Binding:
     def _attention(self, x: Tensors, step: Step, kind: tl.constexpr, beside: bool, early: bool) -> Launch:
         """With the largest tile that fits the card. Only the compiler knows what a tile really takes."""
         queue, kernel = (self.layout.wide, self.wide) if kind is WIDE else (self.layout.narrow, self.narrow)
+        problem, grid = self.problem, attention.Grid(queue.lanes, int(beside), int(early))
         # The rows of a shared prefix come from several requests.
-        code, stages = in_loop(
-            self.problem, self.target, self.problem.hooks.score, frozenset("" if kind is WIDE else "b")
-        )
-        how = scoring(self.problem, self.target, stages)
-        arguments = (x, step, how, attention.Grid(queue.lanes, int(beside), int(early)))
+        shared = frozenset("" if kind is WIDE else "b")
         for each in shrinking(kernel.tile):
+            code, stages = in_loop(problem, self.target, problem.hooks.score, shared, each.halves)
+            arguments = (x, step, scoring(problem, self.target, stages), grid)
             constants = tl.constexpr(self.layout.sizes), tl.constexpr(each), tl.constexpr(code), kind
             options: dict[str, Any] = {"compiler": kernel.compiler, "num_warps": each.warps, "num_stages": each.stages}
             options["maxnreg"] = each.registers

@@ -29,9 +29,9 @@ def hooked_keys(
     columns: tl.tensor,
     tile: tl.constexpr,
     code: tl.constexpr,
-) -> tl.tensor:
-    """Those columns, in float32."""
+) -> tl.tuple:
+    """Those columns in float32, or those of each half."""
     real, lane = keys.real[:, None], columns[None, :]
     source = Source(k, keys.rows[:, None], real, 1.0 if scale is None else element(scale, keys.head))
     found = code.key(stages.key, (request, keys.head, keys.position[:, None]), 0.0, lane, source, tile)
-    return tl.where(real & (lane < tile.dim), found[0], 0.0)
+    return [tl.where(real & (lane < tile.dim), piece, 0.0) for piece in found]

@@ -73,13 +73,14 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
     width, v_width = padded(dim) if dim <= WIDEST else 64, min(padded(v_dim), WIDEST)
     widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
     single, registers = problem.q.dtype == torch.float32, None
+    gathers = problem.hooks.gathers or (problem.pairwise and (problem.packed or not problem.pairwise_aligned))
     if problem.invariant:
         tile = (64 if widest <= 128 else 32, 32, 2 if single else 3, 4)
     elif rows <= FEW_ROWS:
         tile = (16, 32 if single else 64, 3, 4)
     elif single:
         tile = (64 if widest <= 128 else 32, 32, 2, 4)
-    elif widest > 128 or dim > WIDEST or (problem.pairwise and (problem.packed or not problem.pairwise_aligned)):
+    elif widest > 128 or dim > WIDEST or gathers:
         tile = (64, 32, 3, 4)
     elif not problem.packed and math.prod(problem.q.shape[:3]) <= 128 * target.processors:
         tile = (64, 64, 3, 4)
