@@ -12,9 +12,14 @@ import tempfile
 import torch
 import triton
 
+from attnkit import Variant, variants
+from attnkit.backend.passes import between, with_lse
 from attnkit.checks import describe
 from attnkit.hardware import Hardware
+from attnkit.hooks.tape import table_name
+from attnkit.kernels.hooks import vectors
 from attnkit.problem import Spec
+from attnkit.variant import recorded
 
 CARDS = {
     "sm80": Hardware("cuda", 80, 108, 163 << 10),
@@ -39,6 +44,14 @@ def problem(dim, v_dim=None, dtype=BF16, q_len=2048, packed=False, **options):
     return describe({name: spec(*batch, *shape, dtype=dtype) for name, shape in shapes.items()} | options)
 
 
+def hooked(variant, dim=128):
+    tape, tables = recorded(variant, *torch.empty(2, dim))
+    return {"variant": tape, **{table_name(number): Spec.of(x) for number, x in enumerate(tables)}}
+
+
+T5, ALIBI = variants.t5_bias(torch.ones(32, 8)), variants.alibi(torch.ones(8))
+DOCUMENTS, ROPE = variants.documents(torch.ones(32768, dtype=torch.int64)), variants.rope(torch.ones(64))
+ENDING = Variant(state=lambda m, d, *_: (m, d + torch.exp(-m)), output=lambda o, *_: o / o.norm())
 KEY_MASK = {"mask": spec(2, 1, 1, 2048, dtype=torch.bool), "kv_lens": spec(2, dtype=torch.int64)}
 EVERYTHING = {
     "bias": spec(1, 8, 2048, 2048),
@@ -57,6 +70,7 @@ PROBLEMS = {
         "256 float32": problem(256, dtype=FP32),
         "512": problem(512),
         "576/512 float32": problem(576, 512, FP32),
+        "every hook": problem(128, **hooked(T5 & DOCUMENTS & ROPE & ENDING)),
     },
     "hopper": {
         "64": problem(64),
@@ -68,6 +82,9 @@ PROBLEMS = {
         "256": problem(256),
         "unaligned bias": problem(64, bias=spec(2048, 2048)._replace(aligned=False)),
         "key mask": problem(96, **KEY_MASK),
+        "t5": problem(64, **hooked(T5)),
+        "alibi": problem(128, causal=True, **hooked(ALIBI)),
+        "sigmoid over documents": problem(128, **hooked(variants.sigmoid(-7.0) & DOCUMENTS)),
         "everything": problem(128, **EVERYTHING),
     },
 }
@@ -92,6 +109,7 @@ PROBLEMS["paged"] = {
     "fp8": paged(128, cache=torch.float8_e4m3fn, batch_invariant=True),
     "mla": paged(576, 512, heads=16, latent=True),
     "256 float32": paged(256, dtype=FP32, page_size=1),
+    "hooks": paged(128, **hooked(T5 & variants.sliding_window(99, 4) & ROPE)),
 }
 PROBLEMS["hopper paged"] = {
     "pages of 16": paged(128, tokens=2048, causal=True),
@@ -145,9 +163,10 @@ def builder(family, card):
 def main(family, card):
     program = builder(family, CARDS[card])
     for name, each in PROBLEMS[family].items():
-        built = program(each, CARDS[card])
-        kernels = {launch.compiled.name: launch.compiled for launch in built.launches + built.spares}
-        shared = max(launch.compiled.metadata.shared for launch in built.launches + built.spares)
+        passes = (make(with_lse(each), CARDS[card]) for make in (vectors.before, vectors.after))
+        built = [program(between(each), CARDS[card]), *filter(None, passes)]
+        compiled = [launch.compiled for one in built for launch in one.launches + one.spares]
+        kernels, shared = {x.name: x for x in compiled}, max(x.metadata.shared for x in compiled)
         gluon = kernels.get("hopper_attention") or kernels.get("latent_attention")
         report = {"kernel": gluon.name, **machine_code(gluon)} if gluon else {}
         print(json.dumps({"name": name, "spare_shared": CARDS[card].shared_bytes - shared, **report}), flush=True)

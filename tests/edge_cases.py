@@ -5,6 +5,7 @@ import math
 
 import torch
 from harness import Runner, assert_right
+from hooked import HEADS, KV_HEADS, variants
 from paging import FP8, step
 
 import attnkit
@@ -54,7 +55,15 @@ def shared_latents(run):
     s.share([0, 1, 3], 512).check()
 
 
-CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents)
+def hooks(run):
+    every, shape = variants("cuda", 2, 301), {"heads": HEADS, "kv_heads": KV_HEADS}
+    variant = every["relative"] & every["tables"] & every["documents"] & every["vectors"] & every["ending"]
+    run.check(*run.dense(130, 301, batch=2, **shape), variant=variant)
+    step(run, [301, 77], [1, 3], spare_columns=0, **shape).check(variant=variant)
+    run.check(*run.dense(1030, 4100, **shape), variant=every["leaning"])
+
+
+CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents, hooks)
 
 if __name__ == "__main__":
     for backend, case in itertools.product(("hopper", "triton"), CASES):

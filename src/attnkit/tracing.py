@@ -43,7 +43,7 @@ def _index(x: Any, items: tuple[Any, ...]) -> Any:
 
 class _Indexing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__getitem__:
+        if function.__name__ in ("__getitem__", "getitem"):
             return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         return function(*args, **(kwargs or {}))
 

@@ -127,7 +127,7 @@ _SPELLINGS: dict[str, Callable[..., Node]] = {
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor")},
     "to type type_as": to,
     "clone contiguous detach positive __pos__": lambda input: input,
-    "add __add__": lambda input, other, *, alpha=1: input + other * alpha,
+    "add __add__": lambda input, other, *, alpha=None: input + (other if alpha is None else other * alpha),
     "sub subtract __sub__": lambda input, other, *, alpha=1: input - other * alpha,
     "mul multiply __mul__": _binary("mul"),
     "div divide true_divide __truediv__": divide,

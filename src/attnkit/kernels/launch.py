@@ -130,8 +130,8 @@ class Launch:
     def fits(self) -> bool:
         return self.target.vendor == "interpreter" or self.compiled.metadata.shared <= self.target.shared_bytes
 
-    def load(self, device: int) -> None:
-        """Put the kernel on the current device, and lay its arguments out."""
+    def build(self) -> None:
+        """Compile the kernel and its launcher, and lay the arguments out."""
         maps = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
         types: list[str] = []
         values: list[Any] = []
@@ -151,8 +151,12 @@ class Launch:
             else:
                 types.append(leaf.type)
                 values.append(leaf.value)
-        self._start, self._handle = _load(self.compiled, tuple(types), device)
+        self._start = _launcher(self.compiled, tuple(types))
         self._values, self._metadata = values, self.compiled.packed_metadata
+
+    def load(self, device: int) -> None:
+        """Put the kernel that was built on the current device."""
+        self._handle = _handle(self.compiled, device)
 
     def __call__(self, tensors: Tensors, stream: int) -> None:
         values = self._values.copy()
@@ -198,12 +202,16 @@ def _compile(
 
 
 @functools.cache
-def _load(kernel: Any, types: tuple[str, ...], device: int) -> tuple[Callable[..., None], int]:
-    """Triton's launcher for these flat argument types, and the kernel's handle on the device."""
+def _launcher(kernel: Any, types: tuple[str, ...]) -> Callable[..., None]:
+    """Triton's, for these flat argument types."""
     flat = SimpleNamespace(signature=dict(enumerate(types)), constants={})
     metadata = SimpleNamespace(**{**kernel.metadata._asdict(), "tensordesc_meta": None})
-    start = driver.active.launcher_cls(flat, metadata)
-    return start, driver.active.utils.load_binary(kernel.name, kernel.kernel, metadata.shared, device)[1]
+    return driver.active.launcher_cls(flat, metadata)
+
+
+@functools.cache
+def _handle(kernel: Any, device: int) -> int:
+    return driver.active.utils.load_binary(kernel.name, kernel.kernel, kernel.metadata.shared, device)[1]
 
 
 def _interpreted(x: Any, tensors: Tensors) -> Any:

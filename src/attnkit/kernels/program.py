@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from ..problem import Result, Spec, Tensors
 from .launch import Launch
+
+T = TypeVar("T")
+_done: set[int] = set()
+
+
+def _each(step: Callable[[Launch], T], launches: list[Launch]) -> list[T]:
+    """Side by side the first time, since the compilers release the GIL. After that, threads would only cost time."""
+    keys = {hash((step, launch.identity)) for launch in launches}
+    if keys <= _done:
+        return list(map(step, launches))
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(step, launches))
+    _done.update(keys)
+    return results
 
 
 class Program:
@@ -32,8 +48,14 @@ class Program:
         self._device, self._zeroed = device.index, tuple(zeroed)
         self._buffers = [(name, (x.shape, x.strides, x.dtype)) for name, x in buffers.items()]
 
+    def misfits(self) -> list[Launch]:
+        """The kernels that need more shared memory than the card has, which only the compiler knows."""
+        launches = self.launches + self.spares
+        return [launch for launch, fits in zip(launches, _each(Launch.fits, launches), strict=True) if not fits]
+
     def load(self) -> Program:
         if self._device is not None:
+            _each(Launch.build, self.launches + self.spares)
             with torch.cuda.device(self._device):
                 for launch in self.launches + self.spares:
                     launch.load(self._device)

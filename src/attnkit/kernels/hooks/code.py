@@ -172,7 +172,9 @@ def key_stage(problem: Problem, target: Hardware, halves: bool = False) -> dict[
         if not (halves and node.op in REDUCTIONS and node.args[0].high == dim - 1):
             return node
         index, term = node.args
-        return make(node.op, (variable(index.value, 0, width - 1), apply(REDUCTIONS[node.op], *pieces(term, index))), node.kind)
+        return make(
+            node.op, (variable(index.value, 0, width - 1), apply(REDUCTIONS[node.op], *pieces(term, index))), node.kind
+        )
 
     roots = pieces(rewrite(key, halved), lane_of(dim))
     return {"key": vector(problem, target, dim, *roots, lanes=width)}
@@ -185,7 +187,11 @@ def bind(problem: Problem, stages: dict[str, Function], shared: frozenset[str] |
     return code, Stages(**{name: x.arguments for name, x in stages.items()})
 
 
-def in_loop(problem: Problem, target: Hardware, score: Node | None, shared: frozenset[str], halves: bool = False) -> tuple[Code, Stages]:
+def in_loop(
+    problem: Problem, target: Hardware, score: Node | None, shared: frozenset[str], halves: bool = False
+) -> tuple[Code, Stages]:
     """For a kernel that does it all as it walks the keys."""
-    stages = score_stages(problem, target, score) | mask_stages(problem, target, shared) | key_stage(problem, target, halves)
+    stages = (
+        score_stages(problem, target, score) | mask_stages(problem, target, shared) | key_stage(problem, target, halves)
+    )
     return bind(problem, stages, shared)

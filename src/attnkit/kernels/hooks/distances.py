@@ -66,7 +66,9 @@ class Tabulated(NamedTuple):
         if self.table is None or self.score is None:
             return problem, self.score
         (batch, head), size = (self.table.batch.value, self.table.head.value), self.table.size
-        spec = self.scratch["distances"]._replace(shape=(problem.sequences, problem.q.shape[2], size), strides=(batch, head, 2))
+        spec = self.scratch["distances"]._replace(
+            shape=(problem.sequences, problem.q.shape[2], size), strides=(batch, head, 2)
+        )
         value = make("widen", (make("fetch", (BATCH, HEAD, DISTANCE + self.table.shift), float, "distances"),), float)
         return replace(problem, specs=problem.specs | {"distances": spec}), substitute(self.score, {RELATIVE: value})
 
@@ -102,7 +104,15 @@ def tabulate(problem: Problem, target: Hardware, part: Node | None, fades: bool 
     }
     norms, measure, scratch = (None, [], {}) if fades is None else measuring(problem, target, fades)
     function = Writer(problem, target, {BATCH: "b", HEAD: "h", DISTANCE: "distance"}).function("b, h, distance", [part])
-    arguments = (table, norms, function.arguments, heads, first, last, *map(tl.constexpr, (function.jitted, target.chains)))
+    arguments = (
+        table,
+        norms,
+        function.arguments,
+        heads,
+        first,
+        last,
+        *map(tl.constexpr, (function.jitted, target.chains)),
+    )
     launch = Launch(distances_kernel, sequences * heads * parts, arguments, target, chained=True)
     launches, spares = ([*measure, launch], []) if fades else ([launch], measure)
     return Tabulated(substitute(score, {part: RELATIVE}), table, launches, buffers | scratch, spares)

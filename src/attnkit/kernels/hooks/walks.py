@@ -76,7 +76,15 @@ def listing(
     parts = 1 if code.loose else max(min(RESIDENT * target.processors // lists, quota), 1)
     constants = map(tl.constexpr, (rows, keys, align, code, target.chains))
     arguments = (walks, batch, stages, tiles, parts, *constants)
-    launch = Launch(walks_kernel, lists * parts, arguments, target, chained=True, num_warps=WARPS, maxnreg=min(65536 // (32 * WARPS * RESIDENT) // 8 * 8, 255))
+    launch = Launch(
+        walks_kernel,
+        lists * parts,
+        arguments,
+        target,
+        chained=True,
+        num_warps=WARPS,
+        maxnreg=min(65536 // (32 * WARPS * RESIDENT) // 8 * 8, 255),
+    )
     return Listing(
         walks, [launch], {"walks": Spec.new((first_bits + lists * quota * words,), torch.int32, problem.q.device)}
     )
@@ -192,7 +200,9 @@ def make_list(
         masked, whole = masked + count(partial), whole + count(clear)
     steps = masked + whole
     tl.store(at + STEPS, steps)
-    tl.store(at + EDGES, tl.minimum(tl.where((seeds > 0) & (masked <= walks.quota), seeds, masked + (seeds == 0)), steps))
+    tl.store(
+        at + EDGES, tl.minimum(tl.where((seeds > 0) & (masked <= walks.quota), seeds, masked + (seeds == 0)), steps)
+    )
     tl.store(at + MASKED, masked)
     tl.debug_barrier()
 

@@ -56,7 +56,10 @@ _BY_PTX = {
     torch.float32: ('"0x7fffffff", "b32"', "{}.to(tl.float32, bitcast=True)"),
     torch.bfloat16: ('"0x7fff", "u16"', "({} << 16).to(tl.float32, bitcast=True)"),
     torch.float16: ('"0x7fff", "u16"', "{}.to(tl.int16).to(tl.float16, bitcast=True)"),
-    **{dtype: (f'"0", "{kind}"', "{}") for dtype, kind in ((torch.int32, "b32"), (torch.uint8, "u8"), (torch.bool, "u8"))},
+    **{
+        dtype: (f'"0", "{kind}"', "{}")
+        for dtype, kind in ((torch.int32, "b32"), (torch.uint8, "u8"), (torch.bool, "u8"))
+    },
 }
 """For `maths.load`: its last arguments, and how the word that it gives becomes a value."""
 _BY_CONSTANT = ("floordiv", "mod", "shl", "shr")
@@ -152,7 +155,9 @@ class Writer:
         form = _FORMS[op]
         if op in _UNSIGNED and min(args[0].low, args[1].low) >= 0:
             form = _UNSIGNED[op]
-        elif op in _QUICK and self._quick and (node.uses & {"s", "x"} or ("lane" in node.uses and op in ("sin", "cos"))):
+        elif (
+            op in _QUICK and self._quick and (node.uses & {"s", "x"} or ("lane" in node.uses and op in ("sin", "cos")))
+        ):
             form = _QUICK[op]
         return (
             form.format(*texts)

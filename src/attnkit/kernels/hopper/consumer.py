@@ -22,7 +22,18 @@ from ..scores import Scoring, key_scale, row_values, score, unit_of
 from ..softmax import LOG2E, finite, weight
 from .arguments import Team
 from .epilogue import epilogue
-from .inputs import bias_and_mask, flat_value, hook_inputs, in_band, lean, needs_word, own_rows, place_of, unmasked, varying_steps
+from .inputs import (
+    bias_and_mask,
+    flat_value,
+    hook_inputs,
+    in_band,
+    lean,
+    needs_word,
+    own_rows,
+    place_of,
+    unmasked,
+    varying_steps,
+)
 from .pipeline import Ring, pass_turn, release, slot, take_turn, wait_full
 from .tiles import (
     accumulator,

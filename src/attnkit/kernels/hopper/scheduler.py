@@ -95,7 +95,9 @@ def describe(
     else:
         listed = dense * call.walks.sequence + listed * call.walks.tile + head * call.walks.head
         steps, edges, masked, right, anchor = listed_walk(call.walks, listed, rowless, attempt)
-    return Work(steps, edges, masked, right, anchor, dense, index, head, row, attempt, number, varies[0], varies[1], seq)
+    return Work(
+        steps, edges, masked, right, anchor, dense, index, head, row, attempt, number, varies[0], varies[1], seq
+    )
 
 
 @gluon.jit

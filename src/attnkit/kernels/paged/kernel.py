@@ -93,6 +93,18 @@ class Binding:
         return Program(self.problem.q.device, launches, {}, spares=spares)
 
     def program(self) -> Program:
+        """With the largest tiles that fit the card."""
+        choices = [list(shrinking(kernel.tile)) for kernel in (self.narrow, self.wide)]
+        while all(choices):
+            program, attending = self._program(choices[0][0], choices[1][0])
+            misfits = program.misfits()
+            if not any(launch in misfits for launch in attending):
+                return program
+            choices = [tiles[launch in misfits :] for tiles, launch in zip(choices, attending, strict=True)]
+        raise RuntimeError(f"no tile fits {self.target.shared_bytes} bytes of shared memory: use backend='torch'")
+
+    def _program(self, narrow_tile: Tile, wide_tile: Tile) -> tuple[Program, tuple[Launch, Launch | None]]:
+        """And its narrow and wide kernels."""
         problem, plan = self.problem, self.layout
         given = "plan" in problem.specs
         step = self._step(direct=plan.direct and not given)
@@ -115,13 +127,15 @@ class Binding:
         if self.long and plan.has_long:
             prefill = self._prefill(self.long, x, step)
             launches, buffers = launches + prefill.launches, buffers | prefill.buffers
-        launches.append(self._attention(x, step, NARROW, beside=plan.has_long, early=not launches))
+        narrow, wide = self._attention(x, step, NARROW, narrow_tile, beside=plan.has_long, early=not launches), None
+        launches.append(narrow)
         if plan.has_wide or problem.sequences > 1:
-            (launches if plan.has_wide else spares).append(self._attention(x, step, WIDE, beside=True, early=False))
+            wide = self._attention(x, step, WIDE, wide_tile, beside=True, early=False)
+            (launches if plan.has_wide else spares).append(wide)
         launches.append(self._finish(x, step))
         if not given:
             buffers["plan"] = Spec.new((plan.words,), torch.int32, problem.q.device)
-        return Program(problem.q.device, launches, buffers | problem.outputs, spares=spares)
+        return Program(problem.q.device, launches, buffers | problem.outputs, spares=spares), (narrow, wide)
 
     def _launch(self, kernel: Any, programs: int, *arguments: Any, **options: Any) -> Launch:
         if self.target.vendor != "cuda":
@@ -202,22 +216,17 @@ class Binding:
         rest = long.program(replace(problem, specs=problem.specs | specs), self.target, planned)
         return Program(device, [copy, *rest.launches], rest.buffers | copies)
 
-    def _attention(self, x: Tensors, step: Step, kind: tl.constexpr, beside: bool, early: bool) -> Launch:
-        """With the largest tile that fits the card. Only the compiler knows what a tile really takes."""
+    def _attention(self, x: Tensors, step: Step, kind: tl.constexpr, tile: Tile, beside: bool, early: bool) -> Launch:
         queue, kernel = (self.layout.wide, self.wide) if kind is WIDE else (self.layout.narrow, self.narrow)
         problem, grid = self.problem, attention.Grid(queue.lanes, int(beside), int(early))
         # The rows of a shared prefix come from several requests.
         shared = frozenset("" if kind is WIDE else "b")
-        for each in shrinking(kernel.tile):
-            code, stages = in_loop(problem, self.target, problem.hooks.score, shared, each.halves)
-            arguments = (x, step, scoring(problem, self.target, stages), grid)
-            constants = tl.constexpr(self.layout.sizes), tl.constexpr(each), tl.constexpr(code), kind
-            options: dict[str, Any] = {"compiler": kernel.compiler, "num_warps": each.warps, "num_stages": each.stages}
-            options["maxnreg"] = each.registers
-            launch = self._launch(kernel.function, queue.lanes * queue.programs, *arguments, *constants, **options)
-            if launch.fits():
-                return launch
-        raise RuntimeError(f"no tile fits {self.target.shared_bytes} bytes of shared memory: use backend='torch'")
+        code, stages = in_loop(problem, self.target, problem.hooks.score, shared, tile.halves)
+        arguments = (x, step, scoring(problem, self.target, stages), grid)
+        constants = tl.constexpr(self.layout.sizes), tl.constexpr(tile), tl.constexpr(code), kind
+        options: dict[str, Any] = {"compiler": kernel.compiler, "num_warps": tile.warps, "num_stages": tile.stages}
+        options["maxnreg"] = tile.registers
+        return self._launch(kernel.function, queue.lanes * queue.programs, *arguments, *constants, **options)
 
     def _finish(self, x: Tensors, step: Step) -> Launch:
         problem, most = self.problem, 16 * self.target.processors

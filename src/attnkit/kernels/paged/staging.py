@@ -53,7 +53,9 @@ def staging_kernel(
         if code.key is None:
             k = load_part(x.k, at, real, 0, WIDTH, tile.dim, tile)[0]
         else:
-            k = hooked_keys(x.k, x.k_scale, stages, index, Keys(key, at, real, head), tl.arange(0, WIDTH), tile, code)[0]
+            k = hooked_keys(x.k, x.k_scale, stages, index, Keys(key, at, real, head), tl.arange(0, WIDTH), tile, code)[
+                0
+            ]
         store(targets[0], k, block * KEYS, head, tile.dim)
         at = key_rows(x.v, step.table, page, key, head, sizes.page_size)
         store(targets[1], load_part(x.v, at, real, 0, WIDTH, tile.v_dim, tile)[0], block * KEYS, head, tile.v_dim)

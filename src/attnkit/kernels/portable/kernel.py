@@ -25,10 +25,10 @@ WORTH_A_TABLE = 16
 
 
 def program(problem: Problem, target: Hardware) -> Program:
-    """With the largest tile that fits the card. Only the compiler knows what a tile really takes."""
+    """With the largest tile that fits the card."""
     for config in configs(problem, target):
         candidate = _bind(problem, config, target)
-        if all(launch.fits() for launch in candidate.launches):
+        if not candidate.misfits():
             return candidate
     raise RuntimeError(f"no tile fits {target.shared_bytes} bytes of shared memory: use backend='torch'")
 
