@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import os
 
 import pytest
@@ -24,6 +26,31 @@ else:
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interpreter():
+    """Triton's interpreter spends three quarters of its time on checks for overflow that are never raised, and on
+    patching its language anew for each call of a helper. And NumPy's float32 products depend on a row's place."""
+    if GPU or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    builder, patched = interpreter.interpreter_builder, set()
+    patch, launch, dot = interpreter._patch_lang, interpreter.GridExecutor.__call__, builder.create_dot
+
+    def once(function):
+        if (kind := "tl" in function.__globals__) not in patched:
+            patched.add(kind)
+            return patch(function)
+
+    def wide_dot(a, b, total, *rest):
+        wide = dot(a, b, dataclasses.replace(total, data=total.data.astype("float64")), *rest)
+        return dataclasses.replace(wide, data=wide.data.astype(total.data.dtype))
+
+    builder.options, builder.create_dot = dataclasses.replace(builder.options, sanitize_overflow=False), wide_dot
+    interpreter._patch_lang = once
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)
 
 
 @pytest.fixture(params=RUNNERS)

@@ -1,11 +1,13 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from attnkit import cli
-from attnkit.bench.measure import measure, measure_step
+from attnkit.bench.hooked import HOOKED
+from attnkit.bench.measure import measure, measure_any, measure_step
 from attnkit.bench.peers import sdpa
 from attnkit.bench.serving import Step
 from attnkit.bench.timing import Method
@@ -59,6 +61,17 @@ def test_bench_a_paged_step(tmp_path, q_len):
 def test_bench_planning():
     result = measure_step(Step(((2, 1, 300),), planning=True), default_device(), Method(rounds=1, burst_ms=1))
     assert result.microseconds.keys() >= {"attnkit", "attnkit in a graph"}
+
+
+@pytest.mark.parametrize(
+    "hooked", {x.name: x for suite in HOOKED.values() for x in suite}.values(), ids=lambda x: x.name
+)
+def test_bench_each_variant(hooked):
+    """Shrunk, and without FlexAttention, which takes long to compile."""
+    base = Step(((2, 1, 300),)) if isinstance(hooked.base, Step) else Workload(1, 256, 2, 64, hooked.base.causal)
+    hooked = replace(hooked, base=base, peers=tuple({"sdpa"} & set(hooked.peers)))
+    result = measure_any(hooked, default_device(), Method(rounds=1, burst_ms=1), "auto")
+    assert len(result.microseconds) == 2 and max(result.errors.values()) < 8e-3 and hooked.flops() > 0
 
 
 def test_bench_a_named_suite(tmp_path):

@@ -31,7 +31,8 @@ GROUPS = {
         1 << abs(n); m.sign(); m.clamp(-2, 3); m.maximum(n); (m << 40) // (1 << 38); m * 3_000_000_000 > n;
         m < n; m <= n; m > n; m >= n; m == n; m != n; ~(m < 0); (m < 0) ^ (n < 0); (m < 0) + (n < 0); (m < 0) * 2.5;
         m.logical_and(x); m.logical_or(0 * x); m.logical_xor(n); m.logical_not()""",
-    "vectors": """u.sum(); u.mean(); u.max(); u.amin(); u.var(); u.std(correction=0); u.norm(); u.norm(1); (u > 1).any();
+    "vectors": """u.sum(); u.mean(); u.max(); u.amin(); u.var(); u.std(correction=0); u.norm(); u.norm(1);
+        (u > 1).any();
         torch.linalg.vector_norm(u, ord=float("inf")); (u > -1).all(); (u > 0).sum(); u.dot(u.flip(0)); u[-1]; u[m % 8];
         u[::3][2]; u.roll(-3)[6]; u.view(2, 4).T.flatten()[3]; u.unflatten(0, (4, 2)).sum(0)[1]; u.chunk(2)[1][0];
         u.split([3, 5])[1][4]; torch.cat([u[5:], u])[4]; torch.stack([u, -u], -1).reshape(-1)[5]; u.repeat(2)[11];

@@ -2,7 +2,10 @@
 
 import itertools
 import math
+import re
+from pathlib import Path
 
+import draw_variants
 import paging
 import pytest
 import torch
@@ -286,3 +289,10 @@ def test_draw_the_scores_of_tensors():
     drawn = attnkit.draw(variants.qk_norm(), q, k).axes[1].images[0].get_array()
     want = F.cosine_similarity(q[0], k[0].transpose(0, 1), 2) * math.sqrt(8)
     torch.testing.assert_close(torch.tensor(drawn.data), want, rtol=0, atol=1e-4)
+
+
+def test_the_manual_has_a_picture_of_each(tmp_path):
+    draw_variants.main(tmp_path)
+    docs = Path(__file__).parent.parent / "docs"
+    shown = set(re.findall(r"pictures/(\w+\.png)", (docs / "variants.md").read_text()))
+    assert shown == {x.name for x in tmp_path.iterdir()} and all((docs / "pictures" / name).exists() for name in shown)

@@ -52,6 +52,7 @@ def forward_only(operator: torch.library.CustomOpDef) -> None:
                 return [*map(refuse, note)]
             return None if note is None else _no_backward(grad, **note)
 
-        return tuple(map(refuse, ctx.notes))
+        # Operands that were left at their defaults get no entry.
+        return tuple(map(refuse, ctx.notes[: len(ctx.needs_input_grad)]))
 
     operator.register_autograd(backward, setup_context=remember)

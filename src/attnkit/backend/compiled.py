@@ -32,7 +32,7 @@ class Compiled(Backend):
         from ..kernels.hooks.vectors import after, before
 
         programs = (make(problem, usable(problem.q.device)) for make in (before, after))
-        return Passes(*(program and program.load().run for program in programs))
+        return Passes(*(program.load().run if program else None for program in programs))
 
     def schedule(self, problem: Problem) -> Schedule:
         bound = self._bound(problem)

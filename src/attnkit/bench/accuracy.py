@@ -50,7 +50,7 @@ class Sample:
             rows, each = torch.tensor(_spread(len(q), ROWS), device=q.device), []
             for head in _spread(q.shape[1], HEADS):
                 kv_head = head * k.shape[1] // q.shape[1]
-                own = (t.double() for t in (q[rows, head], k[:, kv_head], v[:, kv_head]))
+                own = q[rows, head].double(), k[:, kv_head].double(), v[:, kv_head].double()
                 each.append(_attend(*own, x, rows + len(k) - len(q), head, kv_head))
             exact.append(torch.stack(each, 1))
         self._exact = torch.cat(exact)

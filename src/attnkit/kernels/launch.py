@@ -41,7 +41,7 @@ TYPES = {
 
 @dataclass(slots=True)
 class Pointer:
-    """The address of the call's tensor `name`, plus `offset` elements."""
+    """The address of the call's tensor `name`, plus `offset` elements of `dtype`."""
 
     name: str
     dtype: torch.dtype
@@ -219,5 +219,7 @@ def _interpreted(x: Any, tensors: Tensors) -> Any:
         return _rebuild(x, (_interpreted(item, tensors) for item in x))
     if isinstance(x, Pointer):
         tensor = tensors[x.name].detach()
-        return tensor[x.offset :] if x.offset else tensor.view(torch.uint8) if TYPES[x.dtype] == "u8" else tensor
+        if tensor.itemsize == x.dtype.itemsize:
+            tensor = tensor.view(torch.uint8 if TYPES[x.dtype] == "u8" else x.dtype)
+        return tensor[x.offset :] if x.offset else tensor
     return x.value if isinstance(x, (Number, tl.constexpr)) else x

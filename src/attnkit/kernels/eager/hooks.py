@@ -164,7 +164,7 @@ def places(problem: Problem, tensors: Tensors, keys: bool = False) -> Places:
 
 
 def _chunks(x: Tensor, where: Places) -> Any:
-    """Slices of x's tokens, each with its variables and its real tokens, shaped to go with [batch, token, head, item]."""
+    """Slices of x's tokens, each with its variables and its real tokens, shaped for [batch, token, head, item]."""
     size, tokens, heads, dim = x.shape
     step, head = max(HELD // max(size * heads * dim, 1), 1), torch.arange(heads, device=x.device)[:, None]
     for first in range(0, tokens, step):

@@ -46,7 +46,7 @@ class Distances(NamedTuple):
 
 class Profile(NamedTuple):
     varies_from: Any
-    """With `varies_to`, the first entry that differs from the table's first, and the last that differs from its last."""
+    """With `varies_to`, the first entry that differs from entry 0, and the last that differs from the final one."""
     varies_to: Any
     counts_from: Any
     """With `counts_to`, the least and greatest distance at which a key can count, if its row sees distance 0."""
@@ -74,7 +74,7 @@ class Tabulated(NamedTuple):
 
 
 def tabulate(problem: Problem, target: Hardware, part: Node | None, fades: bool | None = None) -> Tabulated:
-    """`part` is `Problem.relative`, or None. `fades` says whether to find how far keys count; None, that no length would."""
+    """`part` is `Problem.relative`, or None. `fades` asks how far keys count, and is None if no length would."""
     score, (_, q_size, all_heads, _), k_size = problem.hooks.score, problem.q.shape, problem.key_size
     if score is None or part is None:
         return Tabulated(score, None, [], {}, [])
@@ -94,15 +94,17 @@ def tabulate(problem: Problem, target: Hardware, part: Node | None, fades: bool 
         *strides,
         MARGIN - first,
         size,
-        Pointer("findings", torch.int32),
+        Pointer("distances", torch.int32, offset=entries),
         parts,
         (heads * (sequences > 1), int(heads > 1)),
     )
-    buffers = {
-        "distances": Spec.new((entries,), torch.float32, problem.q.device),
-        "findings": Spec.new((sequences * heads * parts * FINDINGS.value,), torch.int32, problem.q.device),
-    }
-    norms, measure, scratch = (None, [], {}) if fades is None else measuring(problem, target, fades)
+    end = entries + sequences * heads * parts * FINDINGS.value
+    norms, measure = (
+        (None, [])
+        if fades is None
+        else measuring(problem, target, Pointer("distances", torch.float32, offset=end), fades)
+    )
+    words = Spec.new((end + (measure[0].programs if fades else 0),), torch.float32, problem.q.device)
     function = Writer(problem, target, {BATCH: "b", HEAD: "h", DISTANCE: "distance"}).function("b, h, distance", [part])
     arguments = (
         table,
@@ -115,7 +117,7 @@ def tabulate(problem: Problem, target: Hardware, part: Node | None, fades: bool 
     )
     launch = Launch(distances_kernel, sequences * heads * parts, arguments, target, chained=True)
     launches, spares = ([*measure, launch], []) if fades else ([launch], measure)
-    return Tabulated(substitute(score, {part: RELATIVE}), table, launches, buffers | scratch, spares)
+    return Tabulated(substitute(score, {part: RELATIVE}), table, launches, {"distances": words}, spares)
 
 
 @triton.jit

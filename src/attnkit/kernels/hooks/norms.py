@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from ...hardware import Hardware
-from ...problem import Problem, Spec
+from ...problem import Problem
 from ..addressing import View, tile_of, view
 from ..chaining import follow
 from ..launch import Launch, Pointer
@@ -28,16 +27,17 @@ class Norms(NamedTuple):
     """0 if the call is too short to repay that."""
 
 
-def measuring(problem: Problem, target: Hardware, wanted: bool) -> tuple[Norms, list[Launch], dict[str, Spec]]:
+def measuring(problem: Problem, target: Hardware, room: Pointer, wanted: bool) -> tuple[Norms, list[Launch]]:
+    """If the norms are wanted, `room` must have a word for each program."""
     (size, q_size, heads, dim), (_, k_size, kv_heads, _) = problem.q.shape, problem.k.shape
-    # The excess covers all rounding. Unless it is wanted the pointer is never used, and any address serves.
+    # The excess covers all rounding.
     scale = 1.01 * abs(problem.scale)
-    norms = Norms(Pointer("norms" if wanted else "distances", torch.float32), heads, kv_heads, scale, int(wanted))
+    norms = Norms(room, heads, kv_heads, scale, int(wanted))
     views = view("q", problem.q, hinted=True), view("k", problem.k, hinted=True)
     constants = map(tl.constexpr, (dim, power_of_two(dim), target.chains))
     programs = size * PARTS.value * (heads + kv_heads)
     launch = Launch(norms_kernel, programs, (norms, *views, q_size, k_size, *constants), target, chained=True)
-    return norms, [launch], {"norms": Spec.new((programs,), torch.float32, problem.q.device)} if wanted else {}
+    return norms, [launch]
 
 
 @triton.jit

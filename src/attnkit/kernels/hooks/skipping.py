@@ -47,8 +47,8 @@ def verdicts(x: tl.tuple, view: Sight, key: tl.tensor, stop: tl.tensor, code: tl
 
 @triton.jit
 def lowest(word: tl.tensor) -> tl.tensor:
-    """The place of its lowest bit, from that bit's exponent as a float."""
-    return ((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+    """The place of its lowest bit, from that bit's exponent as a float. With none it is 0."""
+    return tl.maximum(((word & -word).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127, 0)
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def _side(problem: Problem, target: Hardware, name: str, new: tuple[str, Spec], 
 
 def _program(problem: Problem, target: Hardware, sides: list[tuple[Side, Any]], buffers: dict[str, Spec]) -> Program:
     (first, first_job), (second, second_job) = (*sides, (None, None))[:2]
-    shape = Shape(*problem.q.shape[:2], problem.key_size)
+    shape = Shape(problem.q.shape[0], problem.q.shape[1], problem.key_size)
     arguments = (first, second, metadata(problem), shape, first_job, second_job, tl.constexpr(target.chains))
     launch = Launch(vectors_kernel, sum(side.programs for side, _ in sides), arguments, target, chained=True)
     return Program(problem.q.device, [launch], buffers)

@@ -53,16 +53,19 @@ class Listing(NamedTuple):
 def listing(
     problem: Problem, target: Hardware, batch: Batch, counts: tuple[int, ...], rows: int, keys: int, align: int
 ) -> Listing:
-    """`counts` are the sequences, tiles of rows and heads that have lists of their own, and the most tiles in one."""
+    """`counts` are the sequences, tiles of rows and heads that have lists of their own, and the most tiles in one.
+
+    The first word of the scratch is free for `Batch.counter`, which the kernel zeroes.
+    """
     if problem.hooks.mask is None:
         return Listing(None, [], {})
     sequences, tiles, heads, most = counts
     lists, words = sequences * tiles * heads, rows * 4
     allowed = max(LEAST_BITS, math.prod(problem.q.shape))
     quota = min(most, allowed // (4 * lists * words))
-    first_bits = ceil_div(lists * (most + HEADER.value), 32) * 32
+    first_bits = ceil_div(1 + lists * (most + HEADER.value), 32) * 32
     walks = Walks(
-        Pointer("walks", torch.int32),
+        Pointer("walks", torch.int32, offset=1),
         most + HEADER.value,
         Pointer("walks", torch.int32, True, first_bits),
         quota,

@@ -125,7 +125,8 @@ class Writer:
         if literal:
             return f"tl.cast({node.value}, {kind})"
         value = node.value if node.kind is int or abs(node.value) < 3.4028235e38 else node.value * math.inf
-        return f"tl.cast({self._argument(Number(value, type=kind.replace('tl.int', 'i').replace('tl.float', 'fp')))}, {kind})"
+        number = Number(value, type=kind.replace("tl.int", "i").replace("tl.float", "fp"))
+        return f"tl.cast({self._argument(number)}, {kind})"
 
     def _operand(self, node: Node, kind: str, literal: bool = False) -> str:
         if node.constant:
@@ -216,7 +217,7 @@ class Writer:
 
 @functools.cache
 def _jitted(text: str) -> Any:
-    """It is named after all that it runs, because that name is all that Triton's cache sees of a function in a config."""
+    """It is named after all that it runs: that name is all that Triton's cache sees of a function in a config."""
     name = "hook_" + hashlib.sha256((text + inspect.getsource(maths)).encode()).hexdigest()[:24]
     text, file = text.replace("def hook(", f"def {name}("), f"<{name}>"
     linecache.cache[file] = (len(text), None, text.splitlines(True), file)

@@ -45,7 +45,7 @@ class Config:
     fades: bool = False
     """It only adds one that may fall without bound, so that far keys count for nothing."""
     early: bool = False
-    late: bool = False
+    warm: int = 0
     code: Any = None
     """A variant's, which `kernel` fills in."""
 

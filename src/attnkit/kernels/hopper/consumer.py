@@ -202,11 +202,9 @@ def inner_step(
     unit = unit_of(how, k_scale)
     key = first_key(team.call, work, step, config.keys, not config.window)
     word = unmasked(team, work, step, key, state.total, config, False)
-    if not (FLAT or config.late):
+    if not FLAT:
         hook = hook_inputs(team, work, q.per_row, key, config)
     s, sums = start_products(state, q, team, config)
-    if config.late and not FLAT:
-        hook = hook_inputs(team, work, q.per_row, key, config)
     if not FLAT:
         s = score(s, how, 0, 0, hook, config.code, k_scale)
     if config.window and step < work.masked:

@@ -48,10 +48,11 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     size, q_size, heads, _ = problem.q.shape
     most_tiles = heads * (size * ceil_div(q_size, config.rows) + problem.sequences * problem.packed)
     tile_order = order(problem, config.fades and repays_norms(problem), most_tiles, target.processors)
-    counters = {"counter": Spec.new((1,), torch.int32, device)} if problem.uniform and tile_order.claims else {}
+    counter = "walks" if problem.hooks.mask is not None else "counter" if tile_order.claims else "out"
+    counters = {"counter": Spec.new((1,), torch.int32, device)} if problem.uniform and counter == "counter" else {}
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
-        batch = batch._replace(counter=Pointer("counter" if counters else "out", torch.int32))
+        batch = batch._replace(counter=Pointer(counter, torch.int32))
     k, v = ("staged_k", "staged_v") if "staged_k" in problem.specs else ("k", "v")
     maps = Maps(
         tiled("q", problem.q, 64, config.qk_parts),
@@ -84,7 +85,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     )
     buffers = problem.outputs | scratch | counters | lists.scratch | distances.scratch
     launches = [*launches, *distances.launches, *lists.launches, launch]
-    return Program(device, launches, buffers, zeroed=() if lists.launches else counters, spares=distances.spares)
+    return Program(device, launches, buffers, zeroed=counters, spares=distances.spares)
 
 
 @gluon.jit

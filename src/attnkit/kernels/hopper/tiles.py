@@ -128,7 +128,7 @@ def hide(s: gl.tensor, word: gl.tensor, SOFTMAX: gl.constexpr) -> gl.tensor:
 @gluon.constexpr_function
 def diagonals_text(count: int) -> str:
     """PTX for a lane's scores in both its rows: outputs, then addresses. Its second row is 8 below its first, and so
-    meets the same distances 8 columns further on. Of the addresses, only that of the second row's first score is used."""
+    meets the same distances 8 columns further on. Only the address of the second row's first score is used."""
     text = "{ .reg .b32 t<" + str(count // 2 + 2) + ">;"
     for group in range(count // 4 + 1):
         text += f" ld.global.v2.b32 {{t{2 * group}, t{2 * group + 1}}}, [${count + 2} + {64 * group}];"

@@ -280,13 +280,12 @@ def attend(
     else:
         for chunk in range(seg.start // KEYS, cdiv(tl.maximum(seg.stop, 0), KEYS), TILES):
             shown, partial = classify(how.stages, view, chunk * KEYS, seg.stop, KEYS, code)
-            if shown != 0:
-                ahead = look_ahead(step, how, seg, values, (chunk + lowest(shown)) * KEYS, sizes, tile, code)
-                state = State(state.top, state.total, state.sums, ahead)
-                for _ in range(count(shown)):
-                    masked, rest = shown & -shown & partial != 0, shown & shown - 1
-                    starts = (chunk + lowest(shown)) * KEYS, (chunk + tl.maximum(lowest(rest), 0)) * KEYS
-                    state = take_tile(x, step, how, seg, held, state, starts, masked, sizes, tile, code, KIND)
-                    shown = rest
+            ahead = look_ahead(step, how, seg, values, (chunk + lowest(shown)) * KEYS, sizes, tile, code)
+            state = State(state.top, state.total, state.sums, ahead)
+            for _ in range(count(shown)):
+                masked, rest = shown & -shown & partial != 0, shown & shown - 1
+                starts = (chunk + lowest(shown)) * KEYS, (chunk + lowest(rest)) * KEYS
+                state = take_tile(x, step, how, seg, held, state, starts, masked, sizes, tile, code, KIND)
+                shown = rest
     for i in tl.static_range(len(v_columns)):
         emit(x, how, seg, rows, (state.top, state.total, state.sums[i]), v_columns[i], tile.v_dim, code.softmax)
