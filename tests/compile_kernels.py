@@ -8,16 +8,19 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
 
-from attnkit import Variant, variants
+from attnkit import Variant, sparse, variants
 from attnkit.backend.passes import between, with_lse
+from attnkit.backend.prediction import pools, settled
 from attnkit.checks import describe
 from attnkit.hardware import Hardware
 from attnkit.hooks.tape import table_name
 from attnkit.kernels.hooks import vectors
+from attnkit.kernels.portable.pooling import pooling
 from attnkit.problem import Spec
 from attnkit.variant import recorded
 
@@ -41,7 +44,8 @@ def problem(dim, v_dim=None, dtype=BF16, q_len=2048, packed=False, **options):
     if packed:
         options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], spec(33, dtype=torch.int32))
     shapes = {"q": (q_len, 8, dim), "k": (2048, 2, dim), "v": (2048, 2, v_dim or dim)}
-    return describe({name: spec(*batch, *shape, dtype=dtype) for name, shape in shapes.items()} | options)
+    made = describe({name: spec(*batch, *shape, dtype=dtype) for name, shape in shapes.items()} | options)
+    return replace(settled(made), precision=made.allowed)
 
 
 def hooked(variant, dim=128):
@@ -52,6 +56,8 @@ def hooked(variant, dim=128):
 T5, ALIBI = variants.t5_bias(torch.ones(32, 8)), variants.alibi(torch.ones(8))
 DOCUMENTS, ROPE = variants.documents(torch.ones(32768, dtype=torch.int64)), variants.rope(torch.ones(64))
 ENDING = Variant(state=lambda m, d, *_: (m, d + torch.exp(-m)), output=lambda o, *_: o / o.norm())
+PREDICTED = {"sparse": sparse.Predicted(negligible=1e-4, always=True).arguments["sparse"]}
+BLOCKS = {"sparse": (128, 128), "blocks": spec(8, 16, 16, dtype=torch.bool)}
 KEY_MASK = {"mask": spec(2, 1, 1, 2048, dtype=torch.bool), "kv_lens": spec(2, dtype=torch.int64)}
 EVERYTHING = {
     "bias": spec(1, 8, 2048, 2048),
@@ -70,6 +76,8 @@ PROBLEMS = {
         "256 float32": problem(256, dtype=FP32),
         "512": problem(512),
         "576/512 float32": problem(576, 512, FP32),
+        "int8, packed": problem(96, packed=True, precision="int8"),
+        "fp8, predicted": problem(128, precision="fp8", **PREDICTED),
         "every hook": problem(128, **hooked(T5 & DOCUMENTS & ROPE & ENDING)),
     },
     "hopper": {
@@ -82,6 +90,9 @@ PROBLEMS = {
         "256": problem(256),
         "unaligned bias": problem(64, bias=spec(2048, 2048)._replace(aligned=False)),
         "key mask": problem(96, **KEY_MASK),
+        "int8": problem(128, precision="int8"),
+        "fp8": problem(128, precision="fp8"),
+        "fp8 blocks": problem(64, precision="fp8", **BLOCKS),
         "t5": problem(64, **hooked(T5)),
         "alibi": problem(128, causal=True, **hooked(ALIBI)),
         "sigmoid over documents": problem(128, **hooked(variants.sigmoid(-7.0) & DOCUMENTS)),
@@ -163,8 +174,11 @@ def builder(family, card):
 def main(family, card):
     program = builder(family, CARDS[card])
     for name, each in PROBLEMS[family].items():
+        if each.precision == "fp8" and not CARDS[card].has_fp8:
+            each = replace(each, precision="int8")
         passes = (make(with_lse(each), CARDS[card]) for make in (vectors.before, vectors.after))
         built = [program(between(each), CARDS[card]), *filter(None, passes)]
+        built += [pooling(each, pools(each), CARDS[card])] if each.prediction else []
         compiled = [launch.compiled for one in built for launch in one.launches + one.spares]
         kernels, shared = {x.name: x for x in compiled}, max(x.metadata.shared for x in compiled)
         gluon = kernels.get("hopper_attention") or kernels.get("latent_attention")

@@ -1,4 +1,3 @@
-import dataclasses
 import importlib.util
 import os
 
@@ -16,6 +15,9 @@ from harness import Runner  # noqa: E402
 
 from attnkit import selection  # noqa: E402
 
+if not GPU and importlib.util.find_spec("triton"):
+    import interpreting  # noqa: F401
+
 RUNNERS = {"torch-cpu": ("torch", "cpu")}
 if GPU:
     RUNNERS |= {name: (name, "cuda") for name in ("hopper", "triton", "torch")}
@@ -26,31 +28,6 @@ else:
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def interpreter():
-    """Triton's interpreter spends three quarters of its time on checks for overflow that are never raised, and on
-    patching its language anew for each call of a helper. And NumPy's float32 products depend on a row's place."""
-    if GPU or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
-
-    builder, patched = interpreter.interpreter_builder, set()
-    patch, launch, dot = interpreter._patch_lang, interpreter.GridExecutor.__call__, builder.create_dot
-
-    def once(function):
-        if (kind := "tl" in function.__globals__) not in patched:
-            patched.add(kind)
-            return patch(function)
-
-    def wide_dot(a, b, total, *rest):
-        wide = dot(a, b, dataclasses.replace(total, data=total.data.astype("float64")), *rest)
-        return dataclasses.replace(wide, data=wide.data.astype(total.data.dtype))
-
-    builder.options, builder.create_dot = dataclasses.replace(builder.options, sanitize_overflow=False), wide_dot
-    interpreter._patch_lang = once
-    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)
 
 
 @pytest.fixture(params=RUNNERS)
@@ -73,6 +50,16 @@ def kernel(request):
     if not GPU:
         pytest.skip("needs a GPU")
     return Runner(request.param, "cuda", name=request.param)
+
+
+@pytest.fixture(params=["hopper", "triton"] if GPU else ["triton"])
+def eight(request, monkeypatch):
+    """Each back end that has 8-bit kernels, made to use them on calls of a test's size."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr("attnkit.backend.compiled.repays", lambda problem, precision: True)
+    selection.plan.cache_clear()
+    yield Runner(request.param, "cuda" if GPU else "cpu", name=request.param)
+    selection.plan.cache_clear()
 
 
 @pytest.fixture

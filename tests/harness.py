@@ -98,6 +98,21 @@ def assert_right(out, lse, q, k, v, **options):
         torch.testing.assert_close(lse.double(), want_lse, rtol=1e-5, atol=tolerance)
 
 
+def assert_near(out, lse, q, k, v, precision, slack=1, **options):
+    """In 8 bits. On random inputs the whole errs by about 0.012 in int8 and 0.04 in fp8, and no row by far more."""
+    want, want_lse = reference(q, k, v, **options)
+    allowed = slack * {"int8": 0.017, "fp8": 0.048}[precision]
+    error, size = (out - want).norm(dim=-1), want.norm(dim=-1)
+    assert out.dtype == q.dtype and not out[size == 0].any()
+    assert error.norm() <= allowed * size.norm(), f"{error.norm() / size.norm():.3g} over all"
+    wrong = ~(error <= 4 * allowed * torch.maximum(size, size.median()))
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} rows, first {wrong.nonzero()[0].tolist()}: {(error / size)[wrong][0]:.3g}"
+    )
+    if has_lse(options):
+        torch.testing.assert_close(lse.double(), want_lse, rtol=3e-3, atol=0.07 * slack)
+
+
 def assert_rows(result, values, counts=None):
     """For a ramp: each row's value, and how many keys it saw."""
     out, lse = result

@@ -61,6 +61,14 @@ def softmax(s, seen, sinks):
     return s.softmax(-1).masked_fill(keyless, 0)[..., :-1], s.logsumexp(-1)
 
 
+def tokens_kept(blocks, sequence, q_len, kv_len):
+    kept = blocks.mask.view((1,) * (4 - blocks.mask.ndim) + blocks.mask.shape)
+    kept, sizes = kept[sequence % len(kept)], torch.tensor(blocks.block_size).expand(2).tolist()
+    for axis, size, length in zip((1, 2), sizes, (q_len, kv_len), strict=True):
+        kept = kept.repeat_interleave(size, axis).narrow(axis, 0, length) if kept.shape[axis] > 1 else kept
+    return kept
+
+
 def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, q_lens=None, kv_lens=None, dtype=torch.float64, **options):
     """(out, lse) of a dense or packed call. With another `dtype`, what plain torch gets in that precision."""
     packed, sinks = cu_seqlens_q is not None, options.get("sinks")
@@ -85,6 +93,9 @@ def reference(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, q_lens=None, kv_len
             elif x is not None:
                 x = x.expand(batch, heads, q_size, k.shape[1])[b, :, :q1, :k1]
             pairwise.append(x)
+        if (blocks := options.get("sparsity")) is not None:
+            kept = tokens_kept(blocks, i, q1 - q0, k1 - k0)
+            pairwise[1] = kept if pairwise[1] is None else pairwise[1] & kept
         offset = options.get("q_offset")
         if offset is None:
             offset = (k1 - k0) - (q1 - q0)

@@ -1,6 +1,6 @@
 """Attention for inference in PyTorch."""
 
-from . import variants
+from . import sparse, variants
 from .allocator import OutOfPages, PageAllocator
 from .api import attention, explain, paged_attention, plan, varlen_attention
 from .cache import PagedKVCache
@@ -27,6 +27,7 @@ __all__ = [
     "merge",
     "paged_attention",
     "plan",
+    "sparse",
     "variants",
     "varlen_attention",
 ]

@@ -6,20 +6,22 @@ import difflib
 import itertools
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 
 from .hooks.graph import POSITIONS
-from .hooks.lowering import NO_HOOKS, Hooks, lower
+from .hooks.lowering import NO_HOOKS, Hooks, lower, with_blocks
 from .hooks.tape import Tape, table_name
 from .options import Options
-from .problem import FAR, FP8, Problem, Spec, starts
+from .problem import FAR, FP8, Prediction, Problem, Spec, starts
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 TABLE_TYPES = (*FLOATS, *INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool)
 MAX_DIM = 576
+PRECISIONS = ("exact", "int8", "fp8")
+_SETTINGS = get_type_hints(Prediction).values()
 OPTIONS = tuple(Options.__annotations__)
 
 
@@ -60,6 +62,9 @@ def describe(arguments: dict[str, Any]) -> Problem:
     left, right = _window(arguments.get("window", (None, None)))
     right = 0 if check_flag(arguments, "causal") else right
     hooks = _hooks(arguments, specs) if "variant" in arguments else NO_HOOKS
+    block_size, prediction = _sparsity(arguments, specs, sequences)
+    if block_size and not prediction:
+        hooks = with_blocks(hooks, specs["blocks"].shape, block_size)
     left, right = (mine if its is None else min(mine, its) for mine, its in ((left, hooks.left), (right, hooks.right)))
     unplaced = "kv_lens" in arguments and not arguments.keys() & {"q_lens", "q_offset", "page_table"}
     if unplaced and q_size > 1 and (min(left, right) < FAR or hooks.placed):
@@ -83,6 +88,9 @@ def describe(arguments: dict[str, Any]) -> Problem:
         invariant=check_flag(arguments, "batch_invariant"),
         latent=arguments.get("aliased", False) and starts(v, k),
         hooks=hooks,
+        allowed=check_precision(arguments),
+        block_size=block_size,
+        prediction=prediction,
     )
     if hooks is not NO_HOOKS:
         _check_reach(problem)
@@ -110,6 +118,44 @@ def _hooks(arguments: dict[str, Any], specs: dict[str, Spec]) -> Hooks:
         if spec in specs and not hooks.softmax:
             raise ValueError(f"{name} needs a softmax, and the variant has none: its parts merge by adding them")
     return hooks
+
+
+def check_precision(arguments: dict[str, Any]) -> str:
+    value = "exact" if arguments.get("precision") is None else arguments["precision"]
+    if not isinstance(value, str) or value not in PRECISIONS:
+        raise ValueError(f"precision must be {' or '.join(map(repr, PRECISIONS))}; got {_shown(value)}")
+    return value
+
+
+def wrong_sparsity(value: object) -> TypeError:
+    return TypeError(f"sparsity must be an attnkit.sparse.Blocks or attnkit.sparse.Predicted; got {_shown(value)}")
+
+
+def _sparsity(arguments: dict[str, Any], specs: dict[str, Spec], sequences: int) -> tuple[Any, Prediction | None]:
+    """The block size and the prediction. Checks the tensors of either into `specs`."""
+    if "sparsity" in arguments:
+        raise wrong_sparsity(arguments["sparsity"])
+    if "sparse" not in arguments:
+        return None, None
+    rows, keys, *rest = arguments["sparse"]
+    size, (_, q_size, heads, _) = (int(rows), int(keys)), specs["q"].shape
+    if rest:
+        if "share or mass" in arguments:
+            specs["share or mass"] = _vector(arguments, "share or mass", FLOATS, heads, "query head")
+        # An operator has made floats of them all.
+        return size, Prediction(*(kind(x) for kind, x in zip(_SETTINGS, rest, strict=True)))
+    given = _tensor(arguments, "blocks", (torch.bool,))
+    blocks = specs["blocks"] = given.arranged(*(axis if -axis <= len(given.shape) else None for axis in range(-4, 0)))
+    # The lengths of a packed batch are on the device, and are checked there.
+    ragged = "page_table" in arguments or "cu_seqlens_q" in arguments
+    counts = blocks.shape[2:] if ragged else (-(-q_size // size[0]), -(-specs["k"].shape[1] // size[1]))
+    wanted = [sequences, heads, *counts]
+    if any(count not in (1, full) for count, full in zip(blocks.shape, wanted, strict=True)):
+        raise ValueError(
+            f"with blocks of {size[0]} x {size[1]}, their mask must broadcast to [batch, heads, q_blocks, k_blocks] = "
+            f"{wanted}; got {list(given.shape)}"
+        )
+    return size, None
 
 
 def _check_reach(problem: Problem) -> None:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from .backend.base import Run
-from .checks import check_flag, wrong_variant
+from .checks import check_flag, check_precision, wrong_sparsity, wrong_variant
 from .forward_only import forward_only, needs_grad, recording
 from .hooks.tape import Tape, table_name
 from .problem import Result, Tensors
 from .selection import look_up, plan
+from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
 
 _TENSORS = (
@@ -23,7 +24,8 @@ _SCHEMA = (
     f"Tensor q, Tensor k, Tensor v, {''.join(f'Tensor? {name}, ' for name in _TENSORS[3:-1])}Tensor? q_offsets, "
     "SymInt? q_offset, SymInt[]? window, float? scale, float? softcap, bool causal, bool batch_invariant, "
     "str? plan_terms, bool return_lse, str backend, "
-    "str? variant=None, SymInt[]? integers=None, float[]? floats=None, Tensor[]? tables=None"
+    "str? variant=None, SymInt[]? integers=None, float[]? floats=None, Tensor[]? tables=None, "
+    "str? precision=None, float[]? sparse=None, Tensor? blocks=None, Tensor? amounts=None"
 )
 """Exported programs hold calls of this form, so a new operand goes at the end and has a default."""
 _OPERANDS = [operand.split()[1].removesuffix("=None") for operand in _SCHEMA.split(", ")]
@@ -91,7 +93,7 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
         return_lse,
         "auto" if get("backend") is None else get("backend"),
     )
-    out, lse = _with_variant(operands, get("variant"))
+    out, lse = _with_variant(operands, get("variant"), (check_precision(arguments), *_sparse(get("sparsity"))))
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
             raise ValueError("out must have the output's shape, and q's dtype and device")
@@ -101,17 +103,27 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
     return out, lse if return_lse else None
 
 
-def _with_variant(operands: tuple[Any, ...], variant: Variant | None) -> tuple[Tensor, Tensor]:
+def _sparse(sparsity: Any) -> tuple[Any, ...]:
+    if sparsity is None:
+        return ()
+    if not isinstance(sparsity, (Blocks, Predicted)):
+        raise wrong_sparsity(sparsity)
+    given = sparsity.arguments
+    return [float(x) for x in given["sparse"]], given.get("blocks"), given.get("share or mass")
+
+
+def _with_variant(operands: tuple[Any, ...], variant: Variant | None, later: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """The variant's operands go between the others."""
     if variant is None:
-        return attention_operator(*operands)
+        return attention_operator(*operands, None, None, None, None, *later)
     if not isinstance(variant, Variant):
         raise wrong_variant(variant)
     if torch.compiler.is_dynamo_compiling():
         from .tracing import attend
 
-        return attend(operands, variant)
+        return attend(operands, variant, later)
     tape, tables = recorded(variant, operands[0], operands[2])
-    return attention_operator(*operands, tape.text, tape.integers, tape.floats, tables)
+    return attention_operator(*operands, tape.text, tape.integers, tape.floats, tables, *later)
 
 
 @torch.library.custom_op("attnkit::attention", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)")
@@ -120,6 +132,7 @@ def attention_operator(*operands: Any) -> tuple[Tensor, Tensor]:
     if (text := arguments.get("variant")) is not None:
         arguments["variant"] = Tape(text, tuple(arguments.pop("integers")), tuple(arguments.pop("floats")))
         arguments |= {table_name(number): table for number, table in enumerate(arguments.pop("tables"))}
+    arguments["share or mass"] = arguments.pop("amounts", None)
     if (offsets := arguments.pop("q_offsets")) is not None:
         arguments["q_offset"] = offsets
     run, tensors = _planned(arguments)

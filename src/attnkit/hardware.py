@@ -19,6 +19,11 @@ class Hardware(NamedTuple):
     warp: int = 32
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether it multiplies float8_e4m3fn. AMD's gfx942 has another format."""
+        return self.arch in ("", "gfx950") or (isinstance(self.arch, int) and self.arch >= 89)
+
+    @property
     def chains(self) -> bool:
         """Whether a kernel can start before the one ahead of it ends: see `kernels.chaining`."""
         return isinstance(self.arch, int) and self.arch >= 90

@@ -66,9 +66,14 @@ def _rules(problem: Problem, tensors: Tensors) -> Iterator[tuple[str, Tensor, st
             valid = torch.cat([cu[:1] == 0, cu[1:] >= cu[:-1]]) & (cu <= size)
             yield offsets, valid, f"must start at 0, never fall, and end within {x}'s {size} tokens"
     if problem.key_capacity < problem.key_size:
-        rule = f"must give no sequence more keys than the bias, mask or variant's table has, {problem.key_capacity}"
+        rule = (
+            f"must give no sequence more keys than the bias, mask, blocks or a variant covers, {problem.key_capacity}"
+        )
         name = "kv_lens" if "kv_lens" in tensors else "cu_seqlens_k"
         yield name, Requests.of(problem, tensors).kv_len <= problem.key_capacity, rule
+    if (limit := problem.hooks.limits.get("row")) is not None and "cu_seqlens_q" in tensors:
+        rule = f"must give no sequence more queries than the blocks cover, {limit}"
+        yield "cu_seqlens_q", Requests.of(problem, tensors).q_len <= limit, rule
     if problem.paged:
         table, (pages, size, _, _) = tensors["page_table"], problem.k.shape
         _, q_len, kv_len, offset = (x[:, None] for x in Requests.of(problem, tensors))

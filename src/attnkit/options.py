@@ -1,9 +1,10 @@
 """The options that every entry point shares."""
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from torch import Tensor
 
+from .sparsity import Blocks, Predicted
 from .variant import Variant
 
 
@@ -28,6 +29,10 @@ class Options(TypedDict, total=False):
     """True is visible. Broadcasts as `bias` does."""
     variant: Variant | None
     """Hooks that change what is computed."""
+    precision: Literal["exact", "int8", "fp8"] | None
+    """The lowest that is allowed. Both take q·k in INT8; "int8" keeps P·V in 16 bits, and "fp8" takes it in FP8."""
+    sparsity: Blocks | Predicted | None
+    """Which blocks of scores to compute."""
     backend: str
     """`"auto"`, or a name from `attnkit.backends()`."""
     batch_invariant: bool

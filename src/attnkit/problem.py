@@ -24,6 +24,9 @@ FAR = 1 << 61
 
 ALIGNED_KEYS = 16
 
+TILE = 128
+"""The keys that share 8-bit scales, and the side of the sparse blocks that kernels take most quickly."""
+
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -75,6 +78,20 @@ def starts(part: Spec, whole: Spec) -> bool:
     )
 
 
+class Prediction(NamedTuple):
+    """The settings of `sparse.Predicted`, as numbers."""
+
+    by_mass: bool
+    amount: float
+    """Unless the tensor `share or mass` gives one for each head."""
+    similarity: float
+    keep_from: int
+    keep_to: int
+    stand_in: bool
+    negligible: float
+    always: bool
+
+
 @dataclass(frozen=True)
 class Problem:
     """A checked call.
@@ -103,7 +120,19 @@ class Problem:
     latent: bool
     """Whether a cache's V is the start of its K, in the same memory."""
     hooks: Hooks
-    """The variant's. Its band is in `left` and `right`, and the tensors that it reads are in `specs`."""
+    """The variant's. Its band is in `left` and `right`, and the tensors that it reads are in `specs`.
+
+    Its mask includes the tensor `blocks`, if there is one.
+    """
+    allowed: str = "exact"
+    """The lowest precision that the caller allows."""
+    precision: str = "exact"
+    """The one that the back end uses."""
+    block_size: tuple[int, int] | None = None
+    prediction: Prediction | None = None
+    """If `blocks` is yet to be made."""
+    notes: tuple[str, ...] = ()
+    """Why it runs at a higher precision, or more densely, than the caller allows."""
 
     @property
     def q(self) -> Spec:
@@ -192,6 +221,27 @@ class Problem:
         if part is None or "q_offset" in self.specs:
             return None
         return None if "b" in part.uses and (self.packed or self.key_size < 256) else part
+
+    @property
+    def banded(self) -> bool:
+        return min(self.left, self.right) < FAR
+
+    @property
+    def negligible(self) -> float:
+        return self.prediction.negligible if self.prediction else 0.0
+
+    @property
+    def flops(self) -> float:
+        """Roughly, from the mean lengths and the band."""
+        (size, tokens, heads, dim), (q_len, kv_len) = self.q.shape, self.mean_lengths
+        keys = min(kv_len - (self.right < FAR) * min(q_len, kv_len) / 2, self.left + self.right + 1)
+        return 2 * size * tokens * heads * keys * (dim + self.v.shape[3])
+
+    @property
+    def tiled_blocks(self) -> bool:
+        """Whether sparse blocks are all that the mask hook has, and each is a whole number of tiles."""
+        alone = self.block_size is not None and self.hooks.mask is self.hooks.blocks
+        return alone and not any(side % TILE for side in self.block_size or ())
 
     @property
     def position_limit(self) -> int | None:

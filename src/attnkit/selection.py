@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -13,11 +14,15 @@ from torch import Tensor
 from .backend import BACKENDS
 from .backend.base import Backend, Run, Schedule
 from .backend.passes import between, with_passes
+from .backend.prediction import Choice, block_size, settled, with_prediction
+from .backend.prediction import choose as choose_blocks
 from .backend.torch import plan_empty
 from .checks import OPTIONS, describe
 from .hardware import default_device
 from .hooks.tape import table_name
-from .problem import FAR, Problem, Spec, Tensors
+from .partial import merge
+from .problem import FAR, Problem, Result, Spec, Tensors
+from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
 
 T = TypeVar("T")
@@ -29,10 +34,13 @@ class Explanation:
     """The back end that the call would run on. None if it names one that cannot run it."""
     rejected: dict[str, str]
     """Why each other one was not chosen."""
+    precision: str = "exact"
+    notes: tuple[str, ...] = ()
+    """Why the call runs at a higher precision, or more densely, than it allows."""
 
     def __str__(self) -> str:
         reasons = (f"  not {name}: {reason}" for name, reason in self.rejected.items())
-        return "\n".join([f"backend: {self.backend}", *reasons])
+        return "\n".join([f"backend: {self.backend}", *reasons, f"precision: {self.precision}", *self.notes])
 
 
 def choose(problem: Problem) -> Explanation:
@@ -50,7 +58,12 @@ def choose(problem: Problem) -> Explanation:
             chosen = name
         else:
             rejected[name] = reason
-    return Explanation(chosen, rejected)
+    if chosen is None or problem.allowed == "exact":
+        return Explanation(chosen, rejected, notes=problem.notes)
+    precision, reason = BACKENDS[chosen].precision(problem)
+    return Explanation(
+        chosen, rejected, precision, (*[f"not {problem.allowed}: {reason}"] * bool(reason), *problem.notes)
+    )
 
 
 def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
@@ -59,6 +72,8 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     tensors = {}
     if isinstance(arguments.get("variant"), Variant):
         arguments = _with_tape(arguments)
+    if isinstance(sparsity := arguments.get("sparsity"), (Blocks, Predicted)):
+        arguments = {**arguments, "sparsity": None, **sparsity.arguments}
     for name, x in arguments.items():
         if x is None:
             continue
@@ -87,7 +102,7 @@ def _with_tape(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def problem_of(key: tuple[Any, ...]) -> Problem:
-    return describe({name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key})
+    return settled(describe({name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key}))
 
 
 def look_up(cached: Callable[[tuple[Any, ...]], T], arguments: dict[str, Any]) -> tuple[T, Tensors]:
@@ -120,7 +135,41 @@ def plan(key: tuple[Any, ...]) -> Run:
             _check_terms(json.loads(theirs), _terms(problem, backend))
     if problem.empty or problem.sequences == 0:
         return plan_empty(problem)
-    return with_passes(problem, backend.plan, backend.passes)
+    if problem.allowed != "exact":
+        problem = replace(problem, precision=backend.precision(problem)[0])
+    attend = functools.partial(with_prediction, plan=backend.plan, pooling=backend.pooling, stand_in=_stand_in)
+    return with_passes(problem, attend, backend.passes)
+
+
+def _stand_in(problem: Problem, tensors: Tensors, skipped: Tensor, result: Result) -> Result:
+    """Merges in attention to the mean key and value of each block that a prediction has skipped."""
+    (rows, keys), q, (out, lse) = block_size(problem), tensors["q"], result
+    arguments: dict[str, Any] = {x: tensors[f"pooled_{x}"][..., :-2].to(q.dtype).transpose(1, 2) for x in "kv"}
+    arguments |= {"q": q, "q_lens": tensors.get("q_lens"), "scale": problem.scale, "softcap": problem.softcap}
+    run, own = look_up(plan, {**arguments, "sparsity": Blocks(skipped, (rows, 1)), "return_lse": True})
+    rest, rest_lse = run(own)
+    assert lse is not None and rest_lse is not None
+    merged, lse = merge([(out, lse.float()), (rest, rest_lse + math.log(keys))])
+    return merged if "out" in problem.outputs else out.copy_(merged), lse if "lse" in problem.specs else None
+
+
+@functools.lru_cache(maxsize=64)
+def preview(key: tuple[Any, ...]) -> Callable[[Tensors], Choice]:
+    """A call's prediction, without its attention."""
+    problem = problem_of(key)
+    if problem.prediction is None:
+        raise ValueError(f"this call is not predicted, but runs {problem.notes[0]}")
+    backend, inner = _backend(problem), between(problem)
+    before, pool = backend.passes(problem).before if problem.transformed else None, backend.pooling(inner)
+
+    def run(tensors: Tensors) -> Choice:
+        if before:
+            before(tensors)
+            tensors |= {name: tensors[f"new_{name}"] for name in problem.transformed}
+        pool(tensors)
+        return choose_blocks(inner, tensors)
+
+    return run
 
 
 @functools.lru_cache(maxsize=1024)

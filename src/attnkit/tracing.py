@@ -49,16 +49,18 @@ class _Indexing(TorchFunctionMode):
 
 
 @torch._dynamo.allow_in_graph
-def _attend(operands: tuple[Any, ...], argument: Any, found: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _attend(
+    operands: tuple[Any, ...], argument: Any, found: dict[str, Any], later: tuple[Any, ...]
+) -> tuple[Tensor, Tensor]:
     if not isinstance(argument, Symbol):
-        return attention_operator(*operands)
+        return attention_operator(*operands, None, None, None, None, *later)
     tape = argument.recorder.finish(found)
-    return attention_operator(*operands, tape.text, tape.integers, tape.floats, argument.recorder.tables)
+    return attention_operator(*operands, tape.text, tape.integers, tape.floats, argument.recorder.tables, *later)
 
 
-def attend(operands: tuple[Any, ...], variant: Variant) -> tuple[Tensor, Tensor]:
-    """`operands` are the operator's, up to those of the variant."""
+def attend(operands: tuple[Any, ...], variant: Variant, later: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """`operands` are the operator's, up to those of the variant, and `later` those after."""
     arguments = _arguments(operands[0], operands[2])
     with _Indexing():
         found = results(variant, dict(zip(NAMES, arguments, strict=True)))
-    return _attend(operands, arguments[0], found)
+    return _attend(operands, arguments[0], found, later)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from ..kernels.eager.pooling import pool
 from ..metadata import check_metadata
 from ..problem import Problem, Result, Tensors
-from .passes import Passes, eager_passes
+from .passes import Pass, Passes, eager_passes
+from .prediction import pools
 
 Run = Callable[[Tensors], Result]
 
@@ -55,6 +58,14 @@ class Backend(ABC):
     def passes(self, problem: Problem) -> Passes:
         """Those of a variant."""
         return eager_passes(problem)
+
+    def precision(self, problem: Problem) -> tuple[str, str | None]:
+        """The one that it uses where 8 bits are allowed, and why not the lowest."""
+        return "exact", f"{self.name} has no 8-bit path"
+
+    def pooling(self, problem: Problem) -> Pass:
+        """Adds the `pools` of a sparse prediction."""
+        return functools.partial(pool, problem, pools(problem))
 
     def schedule(self, problem: Problem) -> Schedule:
         """What `attnkit.plan` can do ahead of a paged call."""

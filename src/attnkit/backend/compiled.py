@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from ..hardware import usable
+from ..kernels.eight_bit.levels import obstacle, repays
 from ..problem import Problem
 from .base import Backend, Run, Schedule
-from .passes import Passes
+from .passes import Pass, Passes
+from .prediction import pools
 
 if TYPE_CHECKING:
     from ..kernels.paged.kernel import Binding, Engines
@@ -33,6 +36,24 @@ class Compiled(Backend):
 
         programs = (make(problem, usable(problem.q.device)) for make in (before, after))
         return Passes(*(program.load().run if program else None for program in programs))
+
+    @abstractmethod
+    def lacks(self, problem: Problem, precision: str) -> str | None:
+        """Why it does not run this problem at that precision."""
+
+    def precision(self, problem: Problem) -> tuple[str, str | None]:
+        reasons = []
+        for precision in ("fp8", "int8")[problem.allowed == "int8" :]:
+            reason = obstacle(problem) or self.lacks(problem, precision)
+            if reason is None and repays(problem, precision):
+                return precision, next(iter(reasons), None)
+            reasons.append(reason or "the call is too small to repay making 8-bit copies")
+        return "exact", reasons[0]
+
+    def pooling(self, problem: Problem) -> Pass:
+        from ..kernels.portable.pooling import pooling
+
+        return pooling(problem, pools(problem), usable(problem.q.device)).load().run
 
     def schedule(self, problem: Problem) -> Schedule:
         bound = self._bound(problem)

@@ -55,6 +55,15 @@ class Hopper(Compiled):
             return f"{tiles:.0f} of its tiles would leave most of the GPU idle, and it does not split keys"
         return None
 
+    def lacks(self, problem: Problem, precision: str) -> str | None:
+        hooks = problem.hooks
+        plain = not (problem.softcap or problem.pairwise or hooks.score) and hooks.softmax and problem.scale > 1e-30
+        if precision == "fp8" and not plain:
+            return "hopper makes FP8 weights straight from q·k, so it takes only a positive scale, masks and sinks"
+        if precision == "int8" and problem.q.shape[3] <= 64:
+            return "at head dims up to 64 the softmax sets hopper's speed, so INT8 alone gains nothing"
+        return None
+
     def plan(self, problem: Problem) -> Run:
         from ..kernels.hopper.kernel import program
 

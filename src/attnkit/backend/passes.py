@@ -30,9 +30,9 @@ def eager_passes(problem: Problem) -> Passes:
     return Passes(before, None if problem.hooks.output is None else functools.partial(finish, problem))
 
 
-def with_lse(problem: Problem) -> Problem:
-    """With the LSE that the pass after it needs."""
-    if problem.hooks.output is None or not problem.hooks.softmax:
+def with_lse(problem: Problem, wanted: bool = False) -> Problem:
+    """With an LSE, if that is wanted or the pass after it needs one."""
+    if (problem.hooks.output is None and not wanted) or not problem.hooks.softmax:
         return problem
     size, tokens, heads, _ = problem.q.shape
     dtype = torch.promote_types(problem.q.dtype, torch.float32)

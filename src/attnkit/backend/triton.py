@@ -33,6 +33,11 @@ class Triton(Compiled):
     def defers(self, problem: Problem) -> str | None:
         return "on the CPU it runs in Triton's interpreter" if problem.q.device.type == "cpu" else None
 
+    def lacks(self, problem: Problem, precision: str) -> str | None:
+        if precision == "fp8" and not usable(problem.q.device).has_fp8:
+            return "this card has no product of float8_e4m3fn"
+        return "FP8 weights need a softmax" if precision == "fp8" and not problem.hooks.softmax else None
+
     def plan(self, problem: Problem) -> Run:
         from ..kernels.portable.kernel import program
 

@@ -104,6 +104,10 @@ SCORE, LSE, VECTOR = variable("s"), variable("lse"), variable("x")
 TRUE, FALSE = constant(True), constant(False)
 
 
+ROW = make("row", (BATCH, QUERY), int, span=(0, POSITIONS))
+"""The query's index in its sequence."""
+
+
 def lane_of(dim: int) -> Node:
     """The item of a vector that an expression gives."""
     return variable("lane", 0, dim - 1)

@@ -4,13 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .analysis import as_sum, band, by_distance, first_factor, last_factor, masking, within
 from .arrays import Array, reshape, scalar
 from .elementwise import equal, exp, log
-from .graph import HEAD, LSE, QUERY, SCORE, TRUE, Node, cast, constant, lane_of, read, rewrite, substitute, walk, where
+from .graph import (
+    BATCH,
+    HEAD,
+    KEY,
+    LSE,
+    QUERY,
+    ROW,
+    SCORE,
+    TRUE,
+    Node,
+    cast,
+    constant,
+    lane_of,
+    make,
+    read,
+    rewrite,
+    substitute,
+    walk,
+    where,
+)
 from .tape import KV_HEAD, REFERENCE, TOTAL, Layout, Tape, replay
 
 
@@ -25,6 +44,8 @@ class Hooks:
     """It multiplies the score before that hook, and `unit` after it."""
     unit: float = 1.0
     mask: Node | None = None
+    blocks: Node | None = None
+    """The part of it that reads sparse blocks."""
     left: int | None = None
     """With `right`, the band that the mask hook comes to. `mask` is right only within it."""
     right: int | None = None
@@ -60,6 +81,17 @@ class Hooks:
 
 
 NO_HOOKS = Hooks()
+
+
+def with_blocks(hooks: Hooks, shape: tuple[int, ...], size: tuple[int, int]) -> Hooks:
+    """With a mask from the tensor `blocks`, whose axes of size 1 broadcast."""
+    along = BATCH, HEAD, ROW // size[0], KEY // size[1]
+    index = tuple(constant(0) if count == 1 else at for at, count in zip(along, shape, strict=True))
+    kept, limits = make("widen", (make("fetch", index, bool, "blocks"),), bool), dict(hooks.limits)
+    for name, count, each in zip(("row", "kv"), shape[2:], size, strict=True):
+        if count != 1:
+            limits[name] = min(count * each, limits.get(name, count * each))
+    return replace(hooks, mask=kept if hooks.mask is None else hooks.mask & kept, blocks=kept, limits=limits)
 
 
 def _value(name: str, result: Any, what: str = "a tensor or a number") -> Array:
@@ -130,6 +162,6 @@ def lower(tape: Tape, tables: tuple[Layout, ...], dim: int, v_dim: int, biased: 
         limits[index.value] = min(size, limits.get(index.value, size))
     plain = score is SCORE and unit == gain == 1
     return Hooks(
-        *(query, key, None if plain else score, gain, unit, None if mask is TRUE else mask, left, right),
+        *(query, key, None if plain else score, gain, unit, None if mask is TRUE else mask, None, left, right),
         *(output, lse, softmax, placed, limits),
     )

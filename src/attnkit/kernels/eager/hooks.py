@@ -35,9 +35,13 @@ class Evaluator:
     """Variables are tensors that broadcast together. Items of a vector, or keys, run along the last axis."""
 
     def __init__(self, problem: Problem, tensors: Tensors) -> None:
-        self.hooks, self._tensors, self._device = problem.hooks, tensors, problem.q.device
+        self.hooks, self._problem, self._tensors, self._device = problem.hooks, problem, tensors, problem.q.device
         self.dtype = torch.promote_types(problem.q.dtype, torch.float32)
         self._dtypes = {bool: torch.bool, int: torch.int64, float: self.dtype}
+
+    @functools.cached_property
+    def _offsets(self) -> Tensor:
+        return Requests.of(self._problem, self._tensors).offset
 
     def __call__(self, root: Node, **variables: Tensor) -> Tensor:
         nodes = walk([root], lambda node: node.op not in REDUCTIONS)
@@ -62,12 +66,14 @@ class Evaluator:
         if node.op == "variable":
             return variables["kv"] - variables["q"] if node.value == "distance" else variables[node.value]
         if node.op == "fetch":
-            table = self._tensors[node.value]
+            table = self._problem.view(self._tensors, node.value)
             kept = [index.clamp(0, size - 1) for index, size in zip(args, table.shape, strict=True)]
             # An index with no dims would be read on the host.
             found = table[tuple(torch.atleast_1d(index) for index in kept)].to(dtype)
             inside = functools.reduce(operator.and_, map(operator.eq, kept, args), found.new_ones((), dtype=torch.bool))
             return found.where(inside, outside(node.kind))
+        if node.op == "row":
+            return args[1] - self._offsets[torch.atleast_1d(args[0])]
         if node.op == "read":
             x, index = args[1], torch.atleast_1d(args[0].clamp(0, args[1].shape[-1] - 1))
             return x.index_select(-1, index) if index.ndim == 1 else x.gather(-1, index.expand(*x.shape[:-1], -1))

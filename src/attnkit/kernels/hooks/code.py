@@ -19,6 +19,7 @@ from ...hooks.graph import (
     LSE,
     QUERY,
     REDUCTIONS,
+    ROW,
     SCORE,
     VECTOR,
     Node,
@@ -37,11 +38,11 @@ from .writer import Function, Writer
 
 RELATIVE = variable("relative")
 """A part of the score that the kernel brings from a table of distances, as the last of what is gathered."""
-_PLACE = {BATCH: "place[0]", HEAD: "place[1]", QUERY: "place[2]"}
+_PLACE = {BATCH: "place[0]", HEAD: "place[1]", QUERY: "place[2]", ROW: "place[3]"}
 
 
 class Stages(NamedTuple):
-    """Each one's function, or each one's arguments. A `place` is (sequence, head, position of the query)."""
+    """Each one's function, or each one's arguments. A `place` is (sequence, head, query's position, its index)."""
 
     score_rows: Any = ()
     """(place) -> rows"""

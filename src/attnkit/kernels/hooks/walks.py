@@ -50,19 +50,15 @@ class Listing(NamedTuple):
     scratch: dict[str, Spec]
 
 
-def listing(
-    problem: Problem, target: Hardware, batch: Batch, counts: tuple[int, ...], rows: int, keys: int, align: int
-) -> Listing:
-    """`counts` are the sequences, tiles of rows and heads that have lists of their own, and the most tiles in one.
+def laid_out(problem: Problem, counts: tuple[int, ...], words: int) -> tuple[Walks, int, dict[str, Spec]]:
+    """The lists, their number and their memory, whose first word is free for `Batch.counter`.
 
-    The first word of the scratch is free for `Batch.counter`, which the kernel zeroes.
+    `counts` are the sequences, tiles of rows and heads that have lists of their own, and the most tiles in one.
+    `words` are those of a tile's bits.
     """
-    if problem.hooks.mask is None:
-        return Listing(None, [], {})
     sequences, tiles, heads, most = counts
-    lists, words = sequences * tiles * heads, rows * 4
-    allowed = max(LEAST_BITS, math.prod(problem.q.shape))
-    quota = min(most, allowed // (4 * lists * words))
+    lists = sequences * tiles * heads
+    quota = words and min(most, max(LEAST_BITS, math.prod(problem.q.shape)) // (4 * lists * words))
     first_bits = ceil_div(1 + lists * (most + HEADER.value), 32) * 32
     walks = Walks(
         Pointer("walks", torch.int32, offset=1),
@@ -73,24 +69,23 @@ def listing(
         int(heads > 1),
         heads,
     )
+    return walks, lists, {"walks": Spec.new((first_bits + lists * quota * words,), torch.int32, problem.q.device)}
+
+
+def listing(
+    problem: Problem, target: Hardware, batch: Batch, counts: tuple[int, ...], rows: int, keys: int, align: int
+) -> Listing:
+    if problem.hooks.mask is None:
+        return Listing(None, [], {})
+    walks, lists, scratch = laid_out(problem, counts, rows * 4)
     shared = frozenset("bh")
     code, stages = bind(problem, mask_stages(problem, target, shared), shared)
     # Programs that share a list each make all of it, and a part of its bits.
-    parts = 1 if code.loose else max(min(RESIDENT * target.processors // lists, quota), 1)
+    parts = 1 if code.loose else max(min(RESIDENT * target.processors // lists, walks.quota), 1)
     constants = map(tl.constexpr, (rows, keys, align, code, target.chains))
-    arguments = (walks, batch, stages, tiles, parts, *constants)
-    launch = Launch(
-        walks_kernel,
-        lists * parts,
-        arguments,
-        target,
-        chained=True,
-        num_warps=WARPS,
-        maxnreg=min(65536 // (32 * WARPS * RESIDENT) // 8 * 8, 255),
-    )
-    return Listing(
-        walks, [launch], {"walks": Spec.new((first_bits + lists * quota * words,), torch.int32, problem.q.device)}
-    )
+    arguments = (walks, batch, stages, counts[1], parts, *constants)
+    options: dict[str, Any] = {"num_warps": WARPS, "maxnreg": 65536 // (32 * WARPS * RESIDENT)}
+    return Listing(walks, [Launch(walks_kernel, lists * parts, arguments, target, chained=True, **options)], scratch)
 
 
 @triton.jit
@@ -172,7 +167,7 @@ def make_list(
     first, all_to = visible_keys(seq, row)
     all_from, stop = visible_keys(seq, tl.minimum(row + ROWS, seq.q_len) - 1)
     stop = tl.where(row < seq.q_len, stop, first)
-    view = sight(x, (place[0], place[1], rows + seq.offset), lo, hi, all_from, all_to, code)
+    view = sight(x, (place[0], place[1], rows + seq.offset, rows), lo, hi, all_from, all_to, code)
 
     # Tiles start at the first key that is seen. One with a key that all rows see goes first, to give them a reference.
     keys = tl.arange(0, TILES * KEYS // 2)[None, :]

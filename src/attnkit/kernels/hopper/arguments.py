@@ -14,6 +14,9 @@ class Call(NamedTuple):
     walks: Any
     """With `distances`, what a variant's kernels have prepared, or None."""
     distances: Any
+    scales: Any
+    """Of 8-bit copies, or None."""
+    negligible: Any
 
 
 class Maps(NamedTuple):
@@ -40,6 +43,8 @@ class Rings(NamedTuple):
     """Not a ring: each consumer's buffer for the way out."""
     boards: Any
     """For each consumer, where its warps vote."""
+    eighths: Any
+    """For FP8 weights, the tile that sums them."""
     unscrubbed: Any
     """The barrier on which the loader waits for a V tile that it must clean."""
     hungry: Any

@@ -11,6 +11,7 @@ import torch
 from ...hooks.analysis import leans
 from ...hooks.graph import walk
 from ...problem import ALIGNED_KEYS, FAR, Problem, Spec
+from ..eight_bit.levels import width
 from ..sizes import ceil_div
 
 SHARED_BYTES = 227 * 1024
@@ -44,6 +45,13 @@ class Config:
     """The score hook only adds a table of distances, which may be the same all over a tile."""
     fades: bool = False
     """It only adds one that may fall without bound, so that far keys count for nothing."""
+    precision: str = "exact"
+    whole_tiles: bool = False
+    """Key tiles lie at multiples of their size, as 8-bit copies and sparse blocks do."""
+    turns: bool = True
+    """Consumers start their products in turn."""
+    skips: bool = False
+    """A step leaves out its P·V if all its weights are negligible."""
     early: bool = False
     warm: int = 0
     code: Any = None
@@ -52,6 +60,15 @@ class Config:
     @property
     def rows(self) -> int:
         return 64 * self.warpgroups
+
+    @property
+    def coded(self) -> bool:
+        return self.precision == "fp8"
+
+    @property
+    def item_bytes(self) -> tuple[int, int]:
+        """Of Q and K, and of V."""
+        return 2 if self.precision == "exact" else 1, 1 if self.coded else 2
 
     @property
     def lead(self) -> int:
@@ -76,6 +93,8 @@ class Config:
     @property
     def align(self) -> int:
         """Key tiles start on a multiple of this. TMA starts a row of a bias only on 16 bytes."""
+        if self.whole_tiles:
+            return self.keys
         return max(self.box if self.page_size else 1, ALIGNED_KEYS if self.staged_bytes else 1)
 
     @property
@@ -93,16 +112,16 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For each thread of a consumer, and of a producer."""
-        if self.warpgroups == 2 and not self.hold_q and sum(self.v_parts) <= 128:
+        if self.warpgroups == 2 and not self.hold_q and sum(self.v_parts) <= 128 and not self.coded:
             return 232, 40
         return {2: (240, 24), 3: (160, 32), 4: (112, 32)}[self.warpgroups]
 
     @property
     def shared_bytes(self) -> int:
-        dim, v_dim = sum(self.qk_parts), sum(self.v_parts)
-        tiles = self.rows * (self.q_stages * dim + sum(self.out_parts)) + self.stages * self.keys * (dim + v_dim)
-        barriers_and_queue = 1024 * (1 + self.warpgroups)
-        return 2 * tiles + self.stages * self.rows * self.keys * self.staged_bytes + barriers_and_queue
+        key, value = sum(self.qk_parts) * self.item_bytes[0], sum(self.v_parts) * self.item_bytes[1]
+        tiles = self.rows * (self.q_stages * key + 2 * sum(self.out_parts)) + self.stages * self.keys * (key + value)
+        barriers_and_queue = 1024 * (1 + self.warpgroups + self.coded)
+        return tiles + self.stages * self.rows * self.keys * self.staged_bytes + barriers_and_queue
 
 
 def plane_stride(spec: Spec) -> int:
@@ -152,15 +171,28 @@ def lists_too_large(problem: Problem) -> bool:
     return 4 * math.prod(list_counts(problem, configure(problem))) > max(2 * math.prod(problem.q.shape), 64 << 20)
 
 
+def _coded(problem: Problem) -> Config:
+    qk_parts, v_parts = (width(problem.q.shape[3]),), (width(problem.v.shape[3]),)
+    # Blocks of 128 rows suit two warpgroups, which have the registers to overlap their own products.
+    tall = problem.hooks.mask is None
+    config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=not tall, turns=not tall)
+    return replace(config, precision="fp8", whole_tiles=True, skips=problem.negligible > 0, stages=4, q_stages=2)
+
+
 def configure(problem: Problem) -> Config:
-    qk_parts, v_parts = _parts(problem.q.shape[3]), _parts(problem.v.shape[3])
+    if problem.precision == "fp8":
+        return _coded(problem)
+    integers = problem.precision == "int8"
+    qk_parts, v_parts = (
+        (width(problem.q.shape[3]),) if integers else _parts(problem.q.shape[3]),
+        _parts(problem.v.shape[3]),
+    )
     dim, v_dim = sum(qk_parts), sum(v_parts)
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
     each_pair, tabulated = bool(problem.pairwise) or _reads_keys(problem), problem.relative is not None
     masked = problem.hooks.mask is not None
     plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or each_pair or masked)
-    banded = min(problem.left, problem.right) < FAR
-    if plain and max(dim, v_dim) <= 64 and not banded:
+    if plain and max(dim, v_dim) <= 64 and not problem.banded:
         config = Config(qk_parts, v_parts, 4, 64, hold_q=False, overlap=False)
     elif plain and max(dim, v_dim) == 96:
         config = Config(qk_parts, v_parts, 3, 64, hold_q=False, overlap=True)
@@ -170,6 +202,7 @@ def configure(problem: Problem) -> Config:
         wide = v_dim > 128 or dim > 192
         crowded = wide or each_pair or tabulated or problem.pads_keys or (masked and problem.hooks.score is not None)
         config = Config(qk_parts, v_parts, 2, 64 if wide or each_pair else 128, hold_q=not crowded, overlap=True)
+    config = replace(config, precision=problem.precision, whole_tiles=integers or problem.tiled_blocks)
     specs = problem.pairwise.values()
     if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):
         staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))
@@ -178,7 +211,7 @@ def configure(problem: Problem) -> Config:
     hooks = problem.hooks
     if hooks.softmax and hooks.added is not None and hooks.added is problem.relative and not problem.pairwise:
         steep = leans(hooks.added)
-        fades = steep and problem.uniform and not (masked or problem.invariant)
+        fades = steep and problem.uniform and not (masked or problem.invariant or integers)
         config = replace(config, flat=not (steep or masked or problem.softcap) and problem.scale > 0, fades=fades)
     deepest = _deepest(replace(config, window=(problem.left < FAR or config.fades) and not (masked or config.flat)))
     assert deepest is not None, "two stages fit for every head dim"

@@ -27,10 +27,13 @@ from .inputs import (
     flat_value,
     hook_inputs,
     in_band,
+    key_ratios,
     lean,
     needs_word,
     own_rows,
     place_of,
+    query_scales,
+    tile_header,
     unmasked,
     varying_steps,
 )
@@ -38,6 +41,7 @@ from .pipeline import Ring, pass_turn, release, slot, take_turn, wait_full
 from .tiles import (
     accumulator,
     any_row,
+    as_float,
     hide,
     lane_sums,
     operand,
@@ -76,6 +80,8 @@ class Query(NamedTuple):
     """The `State.n` of the last step that reads it."""
     per_row: Any
     """What the score hook has worked out for its rows."""
+    scales: Any
+    """In INT8, each row's scale and shift."""
 
 
 @gluon.jit
@@ -96,7 +102,17 @@ def start_products(state: State, q: Query, team: Team, config: gl.constexpr) -> 
     release(rings.k, state.n)
     if not config.all_held and state.n == q.last:
         release(rings.q, q.item)
-    return s, sums
+    return as_float(s), sums
+
+
+@gluon.jit
+def evened(
+    s: gl.tensor, q: Query, team: Team, tile: gl.tensor, key: gl.tensor, header: gl.tensor, config: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """INT8 scores that all keys share a scale for, and that scale for each row."""
+    if header < 0:
+        s *= key_ratios(team, read(team.rings.queue, tile), key, config)
+    return s, q.scales[0] * gl.abs(header)
 
 
 @gluon.jit
@@ -137,6 +153,8 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
     rows = row + gl.arange(0, 64, state.reference.type.layout)
     bias, mask = bias_and_mask(team, work, rows, key, state.n, config)
     word = unmasked(team, work, step, key, state.total, config, True)
+    if team.call.scales is not None:
+        header = tile_header(team, work, key)[0]
     if config.overlap:
         hook = hook_inputs(team, work, q.per_row, key, config)
     s, sums = start_products(state, q, team, config)
@@ -150,6 +168,9 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
     last = gl.where(step == 0, gl.where(row < work.seq.q_len, config.code.hidden, 0.0), state.reference)
     reference, total = last, gl.zeros_like(state.total)
     if sees:
+        if team.call.scales is not None:
+            s, each = evened(s, q, team, tile, key, header, config)
+            s = s * each[:, None] + q.scales[1][:, None]
         s = score(s, how, bias, mask, hook, config.code, k_scale)
         if (lo_last > key) | (hi_first < key + KEYS) | needs_word(team, work, step):
             s = hide(s, in_band(team, work, key, state.total) & word, SOFTMAX)
@@ -201,21 +222,33 @@ def inner_step(
     k_scale = key_scale(how, work.head // team.call.group)
     unit = unit_of(how, k_scale)
     key = first_key(team.call, work, step, config.keys, not config.window)
+    # With nothing between q·k and the softmax, INT8's scale and shift join the multiply-add that is there anyway.
+    FOLDED: gl.constexpr = team.call.scales is not None and how.cap_gain is None and how.gain is None
+    if team.call.scales is not None:
+        header = tile_header(team, work, key)[0]
     word = unmasked(team, work, step, key, state.total, config, False)
     if not FLAT:
         hook = hook_inputs(team, work, q.per_row, key, config)
     s, sums = start_products(state, q, team, config)
+    if team.call.scales is not None:
+        s, each = evened(s, q, team, tile, key, header, config)
+        if not FOLDED:
+            s = s * each[:, None] + q.scales[1][:, None]
     if not FLAT:
         s = score(s, how, 0, 0, hook, config.code, k_scale)
     if config.window and step < work.masked:
         again = read(team.rings.queue, tile)
         s = hide(s, in_band(team, again, first_key(team.call, again, step, config.keys), state.total), SOFTMAX)
-    if (team.call.batch.key_bits is not None or team.call.walks is not None) and needs_word(team, work, step):
+    if (team.call.batch.key_bits is not None or config.code.mask is not None) and needs_word(team, work, step):
         s = hide(s, word, SOFTMAX)
     e, reference, total = s, state.reference, state.total
     if SOFTMAX:
         if FLAT:
             e = gl.exp2(s * (how.gain * k_scale * LOG2E) + ((flat - reference) * LOG2E)[:, None])
+        elif FOLDED:
+            # The least factor keeps -inf from meeting 0.
+            factor, rest = each * (unit * LOG2E) + 1e-30, (q.scales[1] - reference) * (unit * LOG2E)
+            e = gl.exp2(s * factor[:, None] + rest[:, None])
         else:
             e = quick_weights(s, reference, unit)
         added = lane_sums(e)
@@ -237,13 +270,14 @@ def inner_step(
 def take_query(team: Team, work: Work, item: gl.tensor, last: gl.tensor, config: gl.constexpr) -> Query:
     ring, place = team.rings.q, place_of(work, own_rows(team, work, accumulator(config.keys)))
     values = row_values(team.call.scoring, place, config.code)
+    scales = 0 if team.call.scales is None else query_scales(team, work, config)
     wait_full(ring, item)
     parts = [buffer.index(slot(ring, item)) for buffer in ring.parts]
     if config.hold_q:
-        parts = [parts[0].load(operand(config.keys))] + parts[1:]
+        parts = [parts[0].load(operand(config.keys, parts[0].dtype.primitive_bitwidth))] + parts[1:]
     if config.all_held:
         release(ring, item)
-    return Query(parts, item, last, values)
+    return Query(parts, item, last, values, scales)
 
 
 @gluon.jit

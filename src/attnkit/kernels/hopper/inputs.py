@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..batch import bits_from, visible_keys
+from ..eight_bit.scales import TILE, header_address, ratios_address, row_scales, tile_number
 from ..hooks.distances import plane_of
 from ..hooks.walks import bits_of, mask_word
 from ..scores import gather, pairwise
@@ -64,7 +65,7 @@ def in_band(team: Team, work: Work, key: gl.tensor, like: gl.tensor) -> gl.tenso
 
 @gluon.jit
 def place_of(work: Work, rows: gl.tensor) -> gl.tuple:
-    return work.index, work.head, rows + work.seq.offset
+    return work.index, work.head, rows + work.seq.offset, rows
 
 
 @gluon.jit
@@ -74,7 +75,7 @@ def unmasked(
     """As `unpadded`, for the mask hook too. Tiles whose bits found no room are all edges, and work them out here."""
     LANES: gl.constexpr = like.type.layout
     word, walks = unpadded(team, work, key, like, config.keys), team.call.walks
-    if walks is not None:
+    if config.code.mask is not None:
         row, lane = 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LANES)), lane_index(like)
         stored = step < (gl.minimum(work.masked, walks.quota) if EDGE else work.masked)
         bits = gl.load(bits_of(walks, work.anchor, step, config.rows) + (row[:, None] * 4 + lane), stored, -1)
@@ -92,6 +93,30 @@ def unmasked(
 def needs_word(team: Team, work: Work, step: gl.tensor) -> gl.tensor:
     holes = team.call.batch.key_bits is not None and work.seq.holes != 0
     return holes if team.call.walks is None else (step < work.masked) | holes
+
+
+@gluon.jit
+def query_scales(team: Team, work: Work, config: gl.constexpr) -> gl.tuple:
+    """Each row's scale and shift."""
+    rows = work.row + 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, accumulator(config.keys)))
+    return row_scales(team.call.scales, work.batch, work.head, work.seq.q_start + rows, rows < work.seq.q_len)
+
+
+@gluon.jit
+def tile_header(team: Team, work: Work, key: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """K's and V's scales. An idle step's key is past the end."""
+    scales = team.call.scales
+    tile = tile_number(work.seq.k_start, work.index, scales.spacing, key)
+    at = header_address(scales, work.head // team.call.group, tile)
+    return gl.load(at, key < work.seq.end, 1.0), gl.load(at + 1, key < work.seq.end, 0.0)
+
+
+@gluon.jit
+def key_ratios(team: Team, work: Work, key: gl.tensor, config: gl.constexpr) -> gl.tensor:
+    scales, columns = team.call.scales, gl.arange(0, config.keys, gl.SliceLayout(0, accumulator(config.keys)))
+    tile = tile_number(work.seq.k_start, work.index, scales.spacing, key)
+    first = gl.multiple_of(key % TILE, 64)
+    return gl.load(ratios_address(scales, work.head // team.call.group, tile) + first + columns)[None, :]
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from ...hardware import Hardware
 from ...problem import Problem, Spec
 from ..addressing import view
 from ..chaining import follow
+from ..eight_bit.prepass import quantise
 from ..hooks.code import bind, lean_stage, mask_stages, score_stages
 from ..hooks.distances import tabulate
 from ..hooks.walks import listing
@@ -25,6 +26,8 @@ from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
+from .block_lists import block_listing
+from .coded import coded_consumer, eighths
 from .config import configure, list_counts, repays_norms
 from .consumer import consumer
 from .loader import key_loader, query_loader
@@ -53,19 +56,28 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
         batch = batch._replace(counter=Pointer(counter, torch.int32))
-    k, v = ("staged_k", "staged_v") if "staged_k" in problem.specs else ("k", "v")
+    eight = quantise(problem, target, batch, permuted=True)
+    staged = {x: (f"staged_{x}", problem.specs[f"staged_{x}"]) for x in "kv" if "staged_k" in problem.specs}
+    q, k, v = (eight.copies | staged).values()
     maps = Maps(
-        tiled("q", problem.q, 64, config.qk_parts),
-        tiled(k, problem.specs[k], config.box, config.box_widths(config.qk_parts)),
-        tiled(v, problem.specs[v], config.box, config.box_widths(config.v_parts)),
+        tiled(*q, 64, config.qk_parts),
+        tiled(*k, config.box, config.box_widths(config.qk_parts)),
+        tiled(*v, sum(config.v_parts), (config.keys,))
+        if config.coded
+        else tiled(*v, config.box, config.box_widths(config.v_parts)),
         tiled("out", problem.specs["out"], 64, config.out_parts),
         tuple(tiled(name, x, 64, (config.keys,)) for name, x in problem.pairwise.items() if config.staged_bytes),
         table(problem) if config.page_size else None,
     )
-    lists = listing(problem, target, batch, list_counts(problem, config), config.rows, config.keys, config.align)
+    tiling = batch, list_counts(problem, config), config.rows, config.keys
+    lists = (
+        block_listing(problem, target, *tiling)
+        if problem.tiled_blocks
+        else listing(problem, target, *tiling, config.align)
+    )
     distances = tabulate(problem, target, problem.relative, repays_norms(problem) if config.fades else None)
     stages = score_stages(problem, target, distances.score) | lean_stage(problem, target)
-    code, arguments = bind(problem, stages | mask_stages(problem, target, None))
+    code, arguments = bind(problem, stages if problem.tiled_blocks else stages | mask_stages(problem, target, None))
     call = Call(
         batch,
         scoring(problem, target, arguments),
@@ -74,6 +86,8 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
         planned and planned.blocks,
         lists.walks,
         distances.table,
+        eight.scales,
+        problem.negligible,
     )
     launch = Launch(
         hopper_attention,
@@ -81,10 +95,10 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
         (maps, call, tile_order, gl.constexpr(replace(config, code=gl.constexpr(code)))),
         target,
         Replicating(config),
-        chained=problem.paged or bool(lists.launches or distances.launches),
+        chained=problem.paged or bool(lists.launches or distances.launches or eight.launches),
     )
-    buffers = problem.outputs | scratch | counters | lists.scratch | distances.scratch
-    launches = [*launches, *distances.launches, *lists.launches, launch]
+    buffers = problem.outputs | scratch | counters | lists.scratch | distances.scratch | eight.scratch
+    launches = [*launches, *eight.launches, *distances.launches, *lists.launches, launch]
     return Program(device, launches, buffers, zeroed=counters, spares=distances.spares)
 
 
@@ -103,12 +117,16 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     records = gl.allocate_shared_memory(gl.int32, [QUEUE_SLOTS * WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     flags = gl.allocate_shared_memory(gl.int8, [QUEUE_SLOTS * GROUPS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     k = ring(buffers(maps.k, config.stages, config.keys, QK), config.stages, GROUPS)
-    v_free = barriers(config.stages, GROUPS, consumer_index()) if config.overlap else k.free
+    v_free = barriers(config.stages, GROUPS, consumer_index()) if config.overlap or config.coded else k.free
+    if config.coded:
+        v = (buffer(maps.v.maps[0], config.stages, V[0] * len(V), config.keys),)
+    else:
+        v = buffers(maps.v, config.stages, config.keys, V)
     rings = Rings(
         ring((records, flags), QUEUE_SLOTS, GROUPS + 2 + PAGED),
         ring(buffers(maps.q, GROUPS * config.q_stages, 64, QK), GROUPS * config.q_stages, 1),
         k,
-        Ring(buffers(maps.v, config.stages, config.keys, V), barriers(config.stages, 1, consumer_index()), v_free),
+        Ring(v, barriers(config.stages, 1, consumer_index()), v_free),
         Ring(
             [buffer(x.maps[0], config.stages * GROUPS, 64, config.keys) for x in maps.staged],
             barriers(config.stages, 1, consumer_index()),
@@ -116,11 +134,12 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         ),
         buffers(maps.out, GROUPS, 64, OUT),
         gl.allocate_shared_memory(gl.int8, [GROUPS, 256], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        eighths(config.keys) if config.coded else 0,
         barriers(1, 1, consumer_index()),
         barriers(1, 1, consumer_index()),
     )
     fence_async_shared()
-    follow(call.blocks is not None or call.walks is not None or call.distances is not None)
+    follow(call.blocks is not None or call.walks is not None or call.distances is not None or call.scales is not None)
     team, hungry = Team(call, maps.out, rings, consumer_index()), rings.hungry.index(0)
     if PAGED:
         gl.warp_specialize(
@@ -137,7 +156,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     else:
         gl.warp_specialize(
             [
-                (consumer, (team, config)),
+                (coded_consumer if config.coded else consumer, (team, config)),
                 (key_loader, (maps, rings, call, config)),
                 (query_loader, (maps, rings, config)),
                 (scheduler, (rings.queue, hungry, call, order, config)),

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ..batch import lane_keys
+from ..eight_bit.scales import TILE, header_address, tile_number
 from ..hooks.distances import plane_of
 from ..hooks.walks import bits_of
 from .arguments import Call, Maps, Rings
@@ -59,16 +60,21 @@ def zero_row(part: gl.shared_memory_descriptor, slot: gl.tensor, row: gl.tensor)
 
 
 @gluon.jit
-def keys_at(x: Tiled, work: Work, kv_head: gl.tensor, key: gl.tensor) -> gl.tuple:
-    return corner(x, work.batch, kv_head, work.seq.k_start, work.seq.end, key)
+def keys_at(x: Tiled, call: Call, work: Work, kv_head: gl.tensor, key: gl.tensor) -> gl.tuple:
+    if x.maps[0].dtype.primitive_bitwidth == 8:
+        # An idle step's key is past the end, and may have no tile.
+        tile = tile_number(work.seq.k_start, work.index, call.scales.spacing, key)
+        return corner(x, tile, kv_head, 0, gl.where(key < work.seq.end, TILE, 0), key % TILE * (key < work.seq.end))
+    else:
+        return corner(x, work.batch, kv_head, work.seq.k_start, work.seq.end, key)
 
 
 @gluon.jit
 def fill_scores(
-    maps: Maps, rings: Rings, n: gl.tensor, work: Work, kv_head: gl.tensor, key: gl.tensor, config: gl.constexpr
+    maps: Maps, rings: Rings, call: Call, n: gl.tensor, work: Work, key: gl.tensor, config: gl.constexpr
 ) -> None:
     """What a step's scores are made of: K, and any staged bias and mask."""
-    fill(maps.k, rings.k, n, keys_at(maps.k, work, kv_head, key))
+    fill(maps.k, rings.k, n, keys_at(maps.k, call, work, work.head // call.group, key))
     fill_staged(maps, rings, n, work, key, config)
 
 
@@ -115,7 +121,10 @@ def warm(call: Call, work: Work, step: gl.tensor, key: gl.tensor, last: gl.tenso
         last = touch(
             plane_of(table, work.index, work.head) + 2 * gl.minimum(gl.maximum(entry, 0), table.size - 1), config
         )
-    if config.warm and call.walks is not None and step < gl.minimum(work.masked, call.walks.quota):
+    if config.warm and call.scales is not None and key < work.seq.end:
+        tile = tile_number(work.seq.k_start, work.index, call.scales.spacing, key)
+        touch(header_address(call.scales, work.head // call.group, tile), config)
+    if config.warm and config.code.mask is not None and step < gl.minimum(work.masked, call.walks.quota):
         last = touch(bits_of(call.walks, work.anchor, step, config.rows) + 8 * sector, config)
     return last
 
@@ -134,7 +143,7 @@ def key_loader(maps: Maps, rings: Rings, call: Call, config: gl.constexpr) -> No
         following = first_key(call, work, 0, KEYS)
         suspect = (work.attempt != FAST) & (work.seq.holes != 0) & (following < work.seq.end)
         last = warm(call, work, 0, following, last, config)
-        fill_scores(maps, rings, n, work, kv_head, following, config)
+        fill_scores(maps, rings, call, n, work, following, config)
         for step in range(work.steps):
             n, key = n + 1, following
             mbarrier.arrive(rings.hungry.index(0), pred=step == gl.maximum(work.steps - config.lead, 0))
@@ -142,9 +151,9 @@ def key_loader(maps: Maps, rings: Rings, call: Call, config: gl.constexpr) -> No
             if step + 1 < work.steps:
                 following = first_key(call, work, step + 1, KEYS)
                 last = warm(call, work, step + 1, following, last, config)
-                fill_scores(maps, rings, n, work, kv_head, following, config)
-            at = keys_at(maps.v, work, kv_head, key)
-            if call.batch.key_bits is not None and suspect:
+                fill_scores(maps, rings, call, n, work, following, config)
+            at = keys_at(maps.v, call, work, kv_head, key)
+            if (call.batch.key_bits is not None and not config.coded) and suspect:
                 copy(maps.v, rings.v, n, at, unscrubbed)
                 mbarrier.wait(unscrubbed, scrubs & 1)
                 scrub(rings.v, n, tile_words(call, work, key, KEYS), KEYS)

@@ -12,14 +12,15 @@ from .pipeline import Ring, slot
 
 
 @gluon.constexpr_function
-def accumulator(width: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def accumulator(width: int, depth: int = 16) -> Any:
+    """An instruction on 8-bit operands is 32 deep. Its result lies in the same registers."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, depth])
 
 
 @gluon.constexpr_function
-def operand(width: int) -> Any:
+def operand(width: int, bits: int = 16) -> Any:
     """The left operand of a product `width` wide."""
-    return gl.DotOperandLayout(0, accumulator(width), 2)
+    return gl.DotOperandLayout(0, accumulator(width, 256 // bits), 32 // bits)
 
 
 @gluon.jit
@@ -29,10 +30,17 @@ def zeros(WIDTH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def start_scores(q: gl.tuple, k: Ring, n: gl.tensor) -> Any:
-    s = zeros(k.parts[0].shape[1])
+    KEYS: gl.constexpr = k.parts[0].shape[1]
+    s = gl.zeros([64, KEYS], gl.int32, accumulator(KEYS, 32)) if k.parts[0].dtype == gl.int8 else zeros(KEYS)
     for i in gl.static_range(len(q)):
         s = warpgroup_mma(q[i], k.parts[i].index(slot(k, n)).permute((1, 0)), s, use_acc=i > 0, is_async=True)
     return s
+
+
+@gluon.jit
+def as_float(x: gl.tensor) -> gl.tensor:
+    """The result of any product, as that of a 16-bit one."""
+    return gl.convert_layout(x.to(gl.float32), accumulator(x.shape[1]), assert_trivial=True)
 
 
 @gluon.jit

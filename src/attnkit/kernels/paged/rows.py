@@ -52,16 +52,17 @@ def rows_of(
 
 @triton.jit
 def place_of(step: Step, seg: Segment, rows: Rows, sizes: tl.constexpr, KIND: tl.constexpr) -> tl.tuple:
-    """Each row's request, head and position, for hooks."""
+    """Each row's request, head, position and index, for hooks."""
     index, r = seg.index, seg.request
     if KIND == WIDE:
         member = step.members + step.room + r.member + rows.row[:, None] // sizes.group
         index = tl.where(seg.common, tl.load(member, seg.common, 0), index)
         seq = measure(step.meta, index, step.tokens, step.key_size)
-        ahead = seq.offset - seq.q_start
+        offset, q_start = seq.offset, seq.q_start
     else:
-        ahead = offset_of(step.meta, index, r.q_len, r.kv_len).to(tl.int32) - r.q_start
-    return index, rows.head[:, None], rows.token[:, None] + ahead
+        offset, q_start = offset_of(step.meta, index, r.q_len, r.kv_len).to(tl.int32), r.q_start
+    query = rows.token[:, None] - q_start
+    return index, rows.head[:, None], query + offset, query
 
 
 @triton.jit

@@ -13,9 +13,10 @@ import triton.language as tl
 from ..addressing import View, items_of, row_of, tile_of
 from ..batch import Batch, sequence, visible_keys
 from ..branching import keep_branch
+from ..eight_bit.scales import FP8_MAX, TILE, V_SIZE, header_address, ratios_address, row_scales, statistic, tile_number
 from ..hooks.skipping import TILES, classify, count, lowest, sight
 from ..scores import Scoring, gather, pairwise, row_values, score
-from ..softmax import finish, normalized, weigh
+from ..softmax import finish, finite, normalized, weigh, weight
 from .merge import Part
 
 
@@ -24,6 +25,9 @@ class Tensors(NamedTuple):
     k: Any
     v: Any
     key_mask: Any
+    scales: Any
+    """Of 8-bit copies, which then stand for q and k, and perhaps v. Otherwise None."""
+    negligible: Any
     out: Any
     lse: Any
     parts: Any
@@ -67,6 +71,8 @@ class Rows(NamedTuple):
     per_row: Any
     """With `sight`, what the score hook and the mask hook have worked out."""
     sight: Any
+    scales: Any
+    """In 8 bits: each row's scale and shift, and the index of `own`."""
 
 
 @triton.jit
@@ -161,24 +167,37 @@ def step(
         real &= pairwise(x.key_mask, tile.batch, 0, 0, start + key, real) != 0
     position = key[None, :] + (start - own.k_start)
     hook = rows.per_row, gather(how, rows.per_row, position, code), position
-    if DIM <= WIDTH:
+    if x.scales is not None:
+        number, within = (
+            tile_number(own.k_start, rows.scales[2], x.scales.spacing, start - own.k_start),
+            (start - own.k_start) % TILE,
+        )
+        within = tl.multiple_of(within, KEYS)
+        header = header_address(x.scales, tile.kv_head, number)
+        s = tl.dot(rows.q, tl.load(tile_of(x.k, number, within, tile.kv_head, key, dims)).T).to(tl.float32)
+        s *= tl.load(ratios_address(x.scales, tile.kv_head, number) + within + key)[None, :]
+        s = s * (rows.scales[0] * tl.abs(tl.load(header)))[:, None] + rows.scales[1][:, None]
+    elif DIM <= WIDTH:
         s = tl.dot(rows.q, load_keys(x.k, tile, start, real, dims, DIM).T, input_precision=PRECISION)
     else:
         s = tl.zeros([ROWS, KEYS], tl.float32)
         for d in range(0, DIM, WIDTH):
             k = load_keys(x.k, tile, start, real, d + dims, DIM)
             s = tl.dot(load_queries(x.q, tile, d + dims, DIM), k.T, s, input_precision=PRECISION)
-    v = load_keys(x.v, tile, start, real, tile.columns, config.v_dim)
+    if config.fp8:
+        v = tl.load(tile_of(x.v, number, 0, tile.kv_head, tile.columns, within + key)).to(tl.float8e4nv, bitcast=True).T
+    else:
+        v = load_keys(x.v, tile, start, real, tile.columns, config.v_dim)
 
     seen = (key[None, :] >= (rows.lo - start)[:, None]) & (key[None, :] < (rows.hi - start)[:, None])
     if batch.owners is None:
         # Rows are clamped to ones that exist, so keys alone need a bound, and a tile of them loads as one.
-        within = start + key[None, :]
+        column = start + key[None, :]
         exists = tl.max_constancy(start + key < batch.k_size, ALIGN)[None, :]
     else:
-        within, exists = key[None, :] + (start - rows.k_start)[:, None], seen
-    bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
-    mask = pairwise(how.mask, tile.batch, tile.token[:, None], tile.head[:, None], within, exists)
+        column, exists = key[None, :] + (start - rows.k_start)[:, None], seen
+    bias = pairwise(how.bias, tile.batch, tile.token[:, None], tile.head[:, None], column, exists)
+    mask = pairwise(how.mask, tile.batch, tile.token[:, None], tile.head[:, None], column, exists)
     s = score(s, how, bias, mask, hook, code)
     if x.key_mask is not None:
         s = tl.where(real[None, :], s, code.hidden)
@@ -187,8 +206,31 @@ def step(
             keep_branch(how.approximate is not None)
             seen &= code.mask(how.stages.mask, rows.sight.rows, position)
         s = tl.where(seen, s, code.hidden)
-    e, top, fade, total = weigh(s, state[0], state[1], how.unit, code.softmax)
-    return top, total, tl.dot(e.to(v.dtype), v, state[2] * fade[:, None], input_precision=PRECISION)
+    if x.negligible is None or counts(s, state, how.unit, x.negligible):
+        if config.fp8:
+            state = add_fp8(s, v, tl.load(header + 1), state, how.unit)
+        else:
+            e, top, fade, total = weigh(s, state[0], state[1], how.unit, code.softmax)
+            state = top, total, tl.dot(e.to(v.dtype), v, state[2] * fade[:, None], input_precision=PRECISION)
+    return state
+
+
+@triton.jit
+def counts(s: tl.tensor, state: tl.tuple, unit: tl.tensor, negligible: tl.tensor) -> tl.tensor:
+    """Whether any weight is at least that share of its row's total so far."""
+    return tl.min((weight(tl.max(s, 1), finite(state[0]), unit) < negligible * state[1]).to(tl.int32), 0) == 0
+
+
+@triton.jit
+def add_fp8(s: tl.tensor, v: tl.tensor, v_scale: tl.tensor, state: tl.tuple, unit: tl.tensor) -> tl.tuple:
+    """Each row's largest weight in the tile takes the top of FP8's range. The tile is summed from zero, since some
+    tensor cores truncate as they add."""
+    own_top = tl.max(s, 1)
+    top = tl.maximum(state[0], own_top)
+    e = (weight(s, finite(own_top)[:, None], unit) * FP8_MAX).to(tl.float8e4nv)
+    fade, gain = weight(state[0], finite(top), unit), weight(own_top, finite(top), unit) / FP8_MAX
+    total = state[1] * fade + tl.sum(e.to(tl.float32), 1) * gain
+    return top, total, state[2] * fade[:, None] + tl.dot(e, v) * (gain * v_scale)[:, None]
 
 
 @triton.jit
@@ -218,7 +260,7 @@ def attend(
     seq, own = sequence(batch, owner), sequence(batch, index)
     padding = tile.token - seq.q_start >= seq.q_len
     first = first // ALIGN * ALIGN
-    if config.apart and ONLY:
+    if (config.apart and ONLY) or x.scales is not None:
         # Key tiles count from the sequence's start, wherever in the batch that is.
         first = own.k_start + tl.maximum(first - own.k_start, 0) // KEYS * KEYS
         stop = tl.minimum(stop, own.k_start + own.end)
@@ -230,12 +272,15 @@ def attend(
 
     # Rows of other sequences, and those past the length, act as the nearest one that is not.
     query = tl.minimum(tl.maximum(tile.token - own.q_start, 0), own.q_len - 1)[:, None]
-    place = index, tile.kv_head if config.group == 1 else tile.head[:, None], query + own.offset
+    place = index, tile.kv_head if config.group == 1 else tile.head[:, None], query + own.offset, query
     view = 0
     if code.mask is not None:
         band = visible_keys(own, query)
         view = sight(how.stages, place, band[0], band[1], all_from - own.k_start, all_to - own.k_start, code)
-    rows = Rows(q, lo, hi, seq.k_start, stop, own, row_values(how, place, code), view)
+    scales = 0  # type: Any
+    if x.scales is not None:
+        scales = row_scales(x.scales, tile.batch, tile.head, tile.token, ~padding) + (index,)
+    rows = Rows(q, lo, hi, seq.k_start, stop, own, row_values(how, place, code), view, scales)
     state = (
         tl.full([ROWS], float("-inf"), tl.float32),
         tl.zeros([ROWS], tl.float32),
@@ -253,6 +298,8 @@ def attend(
                 state = step(x, batch, how, tile, rows, state, chunk + lowest(shown) * KEYS, masked, ONLY, config, code)
                 shown &= shown - 1
     top, total, sums = state
+    if config.fp8:
+        sums *= tl.load(statistic(x.scales, index, tile.kv_head, V_SIZE) + tile.columns)[None, :]
 
     wanted = tile.exists if only is None else tile.exists & (owner == only)
     reference, total = tl.where(padding, float("-inf"), top * how.unit), tl.where(padding, 0.0, total)

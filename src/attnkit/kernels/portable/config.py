@@ -11,6 +11,7 @@ import torch
 
 from ...hardware import Hardware
 from ...problem import ALIGNED_KEYS, Problem
+from ..eight_bit.levels import width as copy_width
 from ..sizes import ceil_div, power_of_two
 
 FEW_ROWS = 16
@@ -51,7 +52,9 @@ class Config:
     precision: str
     registers: int | None
     apart: bool
-    """A packed tile takes its sequences one at a time: if the batch must not matter, or hooks see positions."""
+    """A packed tile takes its sequences one at a time: if the batch must not matter, hooks see positions, or
+    its tokens are 8-bit copies."""
+    fp8: bool
 
     def tile_bytes(self, item: int) -> int:
         """Roughly what Q and the stages of K and V take."""
@@ -70,6 +73,9 @@ def precision(problem: Problem, target: Hardware) -> str:
 def configs(problem: Problem, target: Hardware) -> list[Config]:
     """The best tile first, then ever smaller ones for cards with less shared memory."""
     dim, v_dim, item = problem.q.shape[3], problem.v.shape[3], problem.q.dtype.itemsize
+    eight, fp8 = problem.precision != "exact", problem.precision == "fp8"
+    # A copy's padding is zeros, so all of its width is read.
+    dim = copy_width(dim) if eight else dim
     width, v_width = padded(dim) if dim <= WIDEST else 64, min(padded(v_dim), WIDEST)
     widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
     single, registers = problem.q.dtype == torch.float32, None
@@ -87,7 +93,7 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
     elif rows <= SHORT_ROWS:
         tile = (64, 32, 3, 4)
         # Short sequences are bound by memory latency, so blocks in flight count for more than registers.
-        if target.arch == 90 and not problem.pairwise:
+        if target.arch == 90 and not (problem.pairwise or eight):
             registers = 96 if widest <= 64 else 168
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
@@ -102,7 +108,8 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
         align,
         precision(problem, target),
         registers,
-        problem.invariant or bool(problem.hooks.scoring_uses - {"s", "h"}) or problem.hooks.mask is not None,
+        problem.invariant or eight or bool(problem.hooks.scoring_uses - {"s", "h"}) or problem.hooks.mask is not None,
+        fp8,
     )
     if target.vendor == "hip":
         config = replace(config, stages=2)

@@ -10,6 +10,7 @@ from ...hardware import Hardware
 from ...hooks.graph import walk
 from ...problem import Problem
 from ..addressing import view
+from ..eight_bit.prepass import quantise
 from ..hooks.code import in_loop
 from ..hooks.distances import tabulate
 from ..launch import Launch
@@ -42,10 +43,12 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     parts, room = slots(
         "parts" if count > 1 else "out", (count * out.shape[0] * (count > 1), *out.shape[1:]), out.device
     )
+    eight = quantise(problem, target, batch)
+    launches, scratch = launches + eight.launches, scratch | eight.scratch
     tensors = Tensors(
-        q=view("q", problem.q, hinted=True),
-        k=view("k", problem.k, hinted=True),
-        v=view("v", problem.v, hinted=True),
+        **{name: view(*copy, hinted=True) for name, copy in eight.copies.items()},
+        scales=eight.scales,
+        negligible=problem.negligible or None,
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         out=view("out", out, hinted=True),
         lse=view("lse", lse),

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ...hardware import Hardware
-from ...problem import ALIGNED_KEYS, Problem, Spec
+from ...problem import ALIGNED_KEYS, TILE, Problem, Spec
 from ..addressing import Vector, View, element, items_of, row_of, vector, view
 from ..batch import FIELDS, Batch, Sequence, key_words, lane_keys
 from ..chaining import follow
@@ -33,6 +33,7 @@ class Metadata(NamedTuple):
     key_mask: Any
     paged: Any
     position_limit: Any
+    row_limit: Any
 
 
 class Planned(NamedTuple):
@@ -74,6 +75,7 @@ def metadata(problem: Problem) -> Metadata:
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         paged=1 if problem.paged else None,
         position_limit=problem.position_limit,
+        row_limit=problem.hooks.limits.get("row"),
     )
 
 
@@ -100,13 +102,15 @@ def survey(
     for name, words in sizes.items():
         batch = batch._replace(**{name: Pointer("tables", torch.int32, offset=used)})
         used += words
+    whole_tiles = problem.precision != "exact" or problem.tiled_blocks
+    align = TILE if whole_tiles else ALIGNED_KEYS if problem.pairwise_aligned else 1
     arguments = (
         metadata(problem),
         batch,
         planned,
         *map(
             tl.constexpr,
-            (*(tile or (0, 0)), ALIGNED_KEYS if problem.pairwise_aligned else 1, planned and target.chains),
+            (*(tile or (0, 0)), align, planned and target.chains),
         ),
     )
     launch = Launch(survey_kernel, count, arguments, target, chained=problem.paged, num_warps=4, debug=True)
@@ -166,7 +170,9 @@ def measure(meta: Metadata, index: tl.tensor, q_size: tl.tensor, k_size: tl.tens
         k_start, kv_len = packed_span(meta.cu_k, index, meta.sequences, k_size)
     else:
         k_start, kv_len = zero, padded_length(meta.kv_lens, real, k_size)
-    tl.device_assert(kv_len <= meta.key_capacity, "a sequence has more keys than the bias, mask or variant's table")
+    tl.device_assert(kv_len <= meta.key_capacity, "a sequence has more keys than the bias, mask, blocks or a table")
+    if meta.row_limit is not None:
+        tl.device_assert(q_len <= meta.row_limit, "a sequence has more queries than the blocks cover")
     kv_len = tl.minimum(kv_len, meta.key_capacity)
 
     offset = offset_of(meta, real, q_len, kv_len)
