@@ -162,14 +162,15 @@ def test_a_visible_nan_or_infinity_shows(eight, precision, name, value):
 
 
 @both
-@pytest.mark.parametrize("peak", [0, 170])
+@pytest.mark.parametrize("peak", [0, 1])
 def test_v_of_one_gives_one_over_many_keys(eight, precision, peak):
     """With a peak, each other key is far too light for FP8 beside it, and together they still outweigh it."""
     keys = 1 << 18 if GPU else 2048
     q, k, v = eight.dense(ROWS // 2, keys, **SHAPE)
-    q[..., 0], k[:, -1, :, 0] = 1, peak * (0.75 if GPU else 0.4)
+    q[..., 0], k[:, -1] = 5, 0
+    k[:, -1, :, 0] = peak * (26 if GPU else 15)
     out, _ = eight(q, k, v.fill_(1), precision=precision)
-    assert torch.equal(out, torch.ones_like(out))
+    torch.testing.assert_close(out, torch.ones_like(out), rtol=0, atol=2**-8)
     v[:, -1] = 0
     check(eight, q, k, v, precision, slack=2)
 

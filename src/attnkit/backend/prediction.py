@@ -135,7 +135,9 @@ def choose(problem: Problem, tensors: Tensors) -> Choice:
                 last = (~(weights.gather(3, order).flip(3).cumsum(3) < 1 - amount)).sum(3, True) - 1
             else:
                 last = (seen.sum(3, True) * amount).ceil_().long() - 1
-            torch.logical_and(rank >= ranked.gather(3, last.clamp_(0, s.shape[3] - 1).expand(*s.shape[:3], 1)), seen, out=out)
+            torch.logical_and(
+                rank >= ranked.gather(3, last.clamp_(0, s.shape[3] - 1).expand(*s.shape[:3], 1)), seen, out=out
+            )
     return Choice(kept, visible)
 
 

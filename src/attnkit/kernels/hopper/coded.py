@@ -77,7 +77,11 @@ def encode(below: gl.tensor, step: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
     Columns are renamed, not moved, to suit an 8-bit operand. V's keys are stored in that order.
     """
     top = gl.to_tensor(TOP_CODE)
-    codes = gl.inline_asm_elementwise(FMA, "=r,r,r,r", [below, step, top], gl.int32, True, 1)
+    return packed(gl.inline_asm_elementwise(FMA, "=r,r,r,r", [below, step, top], gl.int32, True, 1), WIDTH)
+
+
+@gluon.jit
+def packed(codes: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
     codes = codes.reshape([64, codes.shape[1] // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape(codes.shape)
     codes = gl.convert_layout(codes, gl.DotOperandLayout(0, accumulator(WIDTH, 32), 4), True)
     PACK: gl.constexpr = (
@@ -185,7 +189,16 @@ def inner_step(
     started, each = start_step(state, team, work, tile, step, config), q_scale * state.header[0]
     most = gl.max(started.s, 1)
     steep = each * (-8 * LOG2E * team.call.scoring.unit)
-    codes = encode(most[:, None] - started.s, steep[:, None], config.v_parts[0])
+    if config.hi:
+        factor = gl.minimum(steep * -(2.0**32), 2.0**30).to(gl.int32)
+        rest = ((2 * TOP_CODE + 1) << 31) - most.to(gl.int64) * factor
+        TEXT: gl.constexpr = "{ .reg .b32 l, h; mov.b64 {l, h}, $3; mad.lo.cc.s32 l, $1, $2, l; madc.hi.s32 $0, $1, $2, h; }"
+        codes = gl.inline_asm_elementwise(
+            TEXT, "=r,r,r,l", [started.s, factor[:, None], rest[:, None]], gl.int32, True, 1
+        )
+        codes = packed(codes, config.v_parts[0])
+    else:
+        codes = encode(most[:, None] - started.s, steep[:, None], config.v_parts[0])
     return end_step(state, started, codes, most.to(gl.float32) * each, state.reference, team, config)
 
 

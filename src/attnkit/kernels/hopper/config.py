@@ -52,8 +52,7 @@ class Config:
     """Consumers start their products in turn."""
     skips: bool = False
     """A step leaves out its P·V if all its weights are negligible."""
-    early: bool = False
-    warm: int = 0
+    hi: int = 0
     code: Any = None
     """A variant's, which `kernel` fills in."""
 

@@ -178,13 +178,10 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
             reference = gl.maximum(last, gl.max(s, 1))
         if config.code.lean is not None and (step == 0) & (work.edges < work.steps):
             reference += lean(team, work, key, unit, config)
-        if config.early and SOFTMAX:
-            s = edge_weights(s, reference, unit, how, work)
-            total = lane_sums(s)
     sums = end_products(sums, team.rings.v, state.n, config)
     fade = weight(last, finite(reference), unit)
     if sees:
-        if SOFTMAX and not config.early:
+        if SOFTMAX:
             s = edge_weights(s, reference, unit, how, work)
             total = lane_sums(s)
         weights = pack(s, team.rings.v.parts[0].dtype)

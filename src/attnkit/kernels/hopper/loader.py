@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..batch import lane_keys
 from ..eight_bit.scales import TILE, header_address, tile_number
 from ..hooks.distances import plane_of
-from ..hooks.walks import bits_of
 from .arguments import Call, Maps, Rings
 from .maps import Tiled, as_box, corner
 from .pipeline import Ring, reinterpret, release, slot, tma_load, wait_free
@@ -74,6 +73,7 @@ def fill_scores(
     maps: Maps, rings: Rings, call: Call, n: gl.tensor, work: Work, key: gl.tensor, config: gl.constexpr
 ) -> None:
     """What a step's scores are made of: K, and any staged bias and mask."""
+    warm(call, work, key, config)
     fill(maps.k, rings.k, n, keys_at(maps.k, call, work, work.head // call.group, key))
     fill_staged(maps, rings, n, work, key, config)
 
@@ -93,40 +93,20 @@ def fill_staged(maps: Maps, rings: Rings, n: gl.tensor, work: Work, key: gl.tens
 
 
 @gluon.jit
-def touch(address: gl.tensor, config: gl.constexpr) -> gl.tensor:
-    if config.warm == 1:
-        return gl.inline_asm_elementwise(
-            "prefetch.global.L1 [$1]; mov.b32 $0, 0;", "=r,l", [address.to(gl.int64)], gl.int32, False, 1
-        )
-    else:
-        return gl.load(address).to(gl.int32, bitcast=True)
+def touch(address: gl.tensor) -> None:
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [address.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.jit
-def warm(call: Call, work: Work, step: gl.tensor, key: gl.tensor, last: gl.tensor, config: gl.constexpr) -> gl.tensor:
-    """Brings what consumers will load for a step into L1. A miss of theirs would queue behind whole tiles of K and V."""
-    sector = gl.arange(0, 64, gl.BlockedLayout([1], [32], [1], [0]))
-    if config.warm == 2:
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.eq.b32 p, $1, 0x7f812345; @p nanosleep.u32 1; mov.b32 $0, 0; }",
-            "=r,r",
-            [last],
-            gl.int32,
-            False,
-            1,
-        )
-    if config.warm and call.distances is not None:
-        table = call.distances
+def warm(call: Call, work: Work, key: gl.tensor, config: gl.constexpr) -> None:
+    """Brings what consumers load for a step into L1. A miss of theirs would queue behind whole tiles of K and V."""
+    if call.distances is not None:
+        table, sector = call.distances, gl.arange(0, 64, gl.BlockedLayout([1], [32], [1], [0]))
         entry = key - work.row - work.seq.offset + table.shift - config.rows + 1 + 4 * sector
-        last = touch(
-            plane_of(table, work.index, work.head) + 2 * gl.minimum(gl.maximum(entry, 0), table.size - 1), config
-        )
-    if config.warm and call.scales is not None and key < work.seq.end:
+        touch(plane_of(table, work.index, work.head) + 2 * gl.minimum(gl.maximum(entry, 0), table.size - 1))
+    if call.scales is not None and key < work.seq.end:
         tile = tile_number(work.seq.k_start, work.index, call.scales.spacing, key)
-        touch(header_address(call.scales, work.head // call.group, tile), config)
-    if config.warm and config.code.mask is not None and step < gl.minimum(work.masked, call.walks.quota):
-        last = touch(bits_of(call.walks, work.anchor, step, config.rows) + 8 * sector, config)
-    return last
+        touch(header_address(call.scales, work.head // call.group, tile))
 
 
 @gluon.jit
@@ -136,13 +116,11 @@ def key_loader(maps: Maps, rings: Rings, call: Call, config: gl.constexpr) -> No
     # V runs one item behind K. The first P·V belongs to no tile: it reads whatever is there, and is thrown away.
     mbarrier.arrive(rings.v.full.index(0))
     tile, n, scrubs = 0, 0, 0
-    last = gl.zeros([64], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
     while more_work(rings.queue, tile):
         work = read(rings.queue, tile)
         kv_head = work.head // call.group
         following = first_key(call, work, 0, KEYS)
         suspect = (work.attempt != FAST) & (work.seq.holes != 0) & (following < work.seq.end)
-        last = warm(call, work, 0, following, last, config)
         fill_scores(maps, rings, call, n, work, following, config)
         for step in range(work.steps):
             n, key = n + 1, following
@@ -150,7 +128,6 @@ def key_loader(maps: Maps, rings: Rings, call: Call, config: gl.constexpr) -> No
             # A consumer needs the next K with this V, and K's slot comes free first.
             if step + 1 < work.steps:
                 following = first_key(call, work, step + 1, KEYS)
-                last = warm(call, work, step + 1, following, last, config)
                 fill_scores(maps, rings, call, n, work, following, config)
             at = keys_at(maps.v, call, work, kv_head, key)
             if (call.batch.key_bits is not None and not config.coded) and suspect:

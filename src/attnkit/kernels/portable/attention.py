@@ -16,7 +16,7 @@ from ..branching import keep_branch
 from ..eight_bit.scales import FP8_MAX, TILE, V_SIZE, header_address, ratios_address, row_scales, statistic, tile_number
 from ..hooks.skipping import TILES, classify, count, lowest, sight
 from ..scores import Scoring, gather, pairwise, row_values, score
-from ..softmax import finish, finite, normalized, weigh, weight
+from ..softmax import LOG2E, finish, finite, normalized, weigh, weight
 from .merge import Part
 
 
@@ -185,7 +185,9 @@ def step(
             k = load_keys(x.k, tile, start, real, d + dims, DIM)
             s = tl.dot(load_queries(x.q, tile, d + dims, DIM), k.T, s, input_precision=PRECISION)
     if config.fp8:
-        v = tl.load(tile_of(x.v, number, 0, tile.kv_head, tile.columns, within + key)).to(tl.float8e4nv, bitcast=True).T
+        v = tl.load(
+            tile_of(x.v, number, 0, tile.kv_head, tile.columns, within + key).to(tl.pointer_type(tl.float8e4nv))
+        ).T
     else:
         v = load_keys(x.v, tile, start, real, tile.columns, config.v_dim)
 
@@ -227,10 +229,12 @@ def add_fp8(s: tl.tensor, v: tl.tensor, v_scale: tl.tensor, state: tl.tuple, uni
     tensor cores truncate as they add."""
     own_top = tl.max(s, 1)
     top = tl.maximum(state[0], own_top)
-    e = (weight(s, finite(own_top)[:, None], unit) * FP8_MAX).to(tl.float8e4nv)
+    # Cutting to FP8's three bits loses 4.5% on average, so the top is set that much higher: log2(448 * 1.047).
+    e = tl.exp2((s - finite(own_top)[:, None]) * (unit * LOG2E) + 8.8736)
+    e = (e.to(tl.int32, bitcast=True) & -(1 << 20)).to(tl.float32, bitcast=True)
     fade, gain = weight(state[0], finite(top), unit), weight(own_top, finite(top), unit) / FP8_MAX
-    total = state[1] * fade + tl.sum(e.to(tl.float32), 1) * gain
-    return top, total, state[2] * fade[:, None] + tl.dot(e, v) * (gain * v_scale)[:, None]
+    total = state[1] * fade + tl.sum(e, 1) * gain
+    return top, total, state[2] * fade[:, None] + tl.dot(e.to(tl.float8e4nv), v) * (gain * v_scale)[:, None]
 
 
 @triton.jit
