@@ -4,7 +4,7 @@ import itertools
 import math
 
 import torch
-from harness import Runner, assert_right
+from harness import Runner, assert_near, assert_right
 from hooked import HEADS, KV_HEADS, variants
 from paging import FP8, step
 
@@ -63,7 +63,18 @@ def hooks(run):
     run.check(*run.dense(1030, 4100, **shape), variant=every["leaning"])
 
 
-CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents, hooks)
+def lossy(run):
+    attnkit.backend.compiled.repays = lambda problem, precision: True
+    q, k, v, offsets = run.packed([3, 0, 140, 1], [9, 4, 300, 0], tail=5, heads=2, dim=72, dtype=torch.bfloat16)
+    options = {**offsets, "sparsity": attnkit.sparse.Blocks(run.randn(4, 2, 2, 3) > -1), "causal": True}
+    for precision in ("int8", "fp8"):
+        assert_near(*run(q, k, v, precision=precision, **options), q, k, v, precision, **options)
+    q, k, v = run.dense(130, 901)
+    sparsity = attnkit.sparse.Predicted(always=True)
+    assert_right(*run(q, k, v, sparsity=sparsity), q, k, v, sparsity=attnkit.sparse.predict(q, k, sparsity))
+
+
+CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents, hooks, lossy)
 
 if __name__ == "__main__":
     for backend, case in itertools.product(("hopper", "triton"), CASES):

@@ -7,6 +7,7 @@ import torch
 
 from attnkit import cli
 from attnkit.bench.hooked import HOOKED
+from attnkit.bench.lossy import Lossy
 from attnkit.bench.measure import measure, measure_any, measure_step
 from attnkit.bench.peers import sdpa
 from attnkit.bench.serving import Step
@@ -72,6 +73,13 @@ def test_bench_each_variant(hooked):
     hooked = replace(hooked, base=base, peers=tuple({"sdpa"} & set(hooked.peers)))
     result = measure_any(hooked, default_device(), Method(rounds=1, burst_ms=1), "auto")
     assert len(result.microseconds) == 2 and max(result.errors.values()) < 8e-3 and hooked.flops() > 0
+
+
+@pytest.mark.parametrize("settings", [("fp8",), ("exact", 0.5), ("int8", 0.5, True)], ids=str)
+def test_bench_lossy_options(settings):
+    lossy = Lossy(Workload(1, 1024, 2, 64), *settings)
+    result = measure_any(lossy, default_device(), Method(rounds=1, burst_ms=1), "auto")
+    assert len(result.microseconds) >= 3 and result.errors["attnkit"] < 4e-3 and result.speedup > 0
 
 
 def test_bench_a_named_suite(tmp_path):

@@ -107,5 +107,5 @@ def test_bad_lengths(cpu, name, length):
 
 def test_a_packed_bias_that_is_too_narrow(cpu):
     q, k, v, offsets = cpu.packed([3, 5])
-    with pytest.raises(ValueError, match="more keys than the bias, mask or variant's table has, 4"):
+    with pytest.raises(ValueError, match="more keys than the bias, mask, blocks or a variant covers, 4"):
         cpu(q, k, v, **offsets, bias=torch.zeros(8, 1, 4))

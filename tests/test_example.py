@@ -1,6 +1,10 @@
-"""examples/generate.py gives the tokens that transformers does."""
+"""examples/generate.py gives the tokens that transformers does, and the other examples run on a real model."""
 
+import re
+
+import capture
 import generate
+import lossy
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -26,3 +30,12 @@ def test_a_random_model_in_which_attention_decides_the_tokens():
     model = LlamaForCausalLM(config).to(attnkit.hardware.default_device()).eval()
     answers = assert_same_tokens(model, [torch.randint(500, (n,)).tolist() for n in (1, 17, 130)], 12, None)
     assert all(len(set(answer)) > 6 for answer in answers)
+
+
+def test_the_lossy_chart_on_captured_tensors(tmp_path, capsys):
+    sample = capture.capture(capture.AutoModelForCausalLM, capture.SMOL, capture.text(700), True, 2)
+    torch.save({"SmolLM2": sample}, tmp_path / "tensors.pt")
+    lossy.chart(tmp_path / "tensors.pt", tmp_path / "chart.png", copies=1)
+    errors = dict(re.findall(r"SmolLM2, (.*): .* error (.*)", capsys.readouterr().out))
+    assert float(errors["exact"]) < 0.004 < float(errors["share 0.25"]) < 0.5
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

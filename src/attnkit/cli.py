@@ -14,8 +14,9 @@ from rich.progress import Progress
 from rich.table import Table
 
 from . import __version__
-from .bench.hooked import HOOKED, Hooked
-from .bench.measure import OURS, Measurement, measure, measure_any
+from .bench.hooked import HOOKED
+from .bench.lossy import LOSSY
+from .bench.measure import OURS, AnyWorkload, Measurement, measure, measure_any
 from .bench.peers import sdpa
 from .bench.serving import STEPS, Step
 from .bench.timing import Method
@@ -23,14 +24,14 @@ from .bench.workloads import SHAPES, Workload
 from .hardware import default_device
 from .selection import backends
 
-SUITES: dict[str, Sequence[Workload | Step | Hooked]] = {**SHAPES, **STEPS, **HOOKED}
+SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY}
 
 
 def machine(device: torch.device) -> dict[str, str]:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu, "attnkit": __version__}
     facts |= {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("triton", "fa3-fwd", "flash-attn", "flashinfer-python"):
+    for name in ("triton", "fa3-fwd", "flash-attn", "flashinfer-python", "sageattention"):
         for package in metadata.distributions(name=name):
             facts.setdefault(name, package.version)
     return facts
@@ -94,7 +95,7 @@ def bench(args: argparse.Namespace, console: Console) -> None:
     console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
 
 
-def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequence[Workload | Step | Hooked]]:
+def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequence[AnyWorkload]]:
     if unknown := [name for name in args.suites if name not in SUITES]:
         raise ValueError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
     shape = {name: value for name in _SHAPE if (value := getattr(args, name)) is not None}

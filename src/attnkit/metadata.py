@@ -71,9 +71,9 @@ def _rules(problem: Problem, tensors: Tensors) -> Iterator[tuple[str, Tensor, st
         )
         name = "kv_lens" if "kv_lens" in tensors else "cu_seqlens_k"
         yield name, Requests.of(problem, tensors).kv_len <= problem.key_capacity, rule
-    if (limit := problem.hooks.limits.get("row")) is not None and "cu_seqlens_q" in tensors:
-        rule = f"must give no sequence more queries than the blocks cover, {limit}"
-        yield "cu_seqlens_q", Requests.of(problem, tensors).q_len <= limit, rule
+    if (rows := problem.hooks.limits.get("row")) is not None and "cu_seqlens_q" in tensors:
+        rule = f"must give no sequence more queries than the blocks cover, {rows}"
+        yield "cu_seqlens_q", Requests.of(problem, tensors).q_len <= rows, rule
     if problem.paged:
         table, (pages, size, _, _) = tensors["page_table"], problem.k.shape
         _, q_len, kv_len, offset = (x[:, None] for x in Requests.of(problem, tensors))

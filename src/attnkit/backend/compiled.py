@@ -42,7 +42,7 @@ class Compiled(Backend):
         """Why it does not run this problem at that precision."""
 
     def precision(self, problem: Problem) -> tuple[str, str | None]:
-        reasons = []
+        reasons: list[str] = []
         for precision in ("fp8", "int8")[problem.allowed == "int8" :]:
             reason = obstacle(problem) or self.lacks(problem, precision)
             if reason is None and repays(problem, precision):

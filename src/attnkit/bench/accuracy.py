@@ -62,13 +62,13 @@ class Sample:
         starts = [0, *itertools.accumulate(lengths)]
         return (tensor[starts[i] : starts[i + 1]] for i in _spread(len(lengths), SEQUENCES))
 
-    def error(self, out: Tensor) -> float:
+    def error(self, out: Tensor, row_error: float | None = None) -> float:
         """‖out - exact‖ / ‖exact‖. Raises if any one row is wrong, which that figure could hide."""
         rows = [o[_spread(len(o), ROWS)][:, _spread(o.shape[1], HEADS)] for o in self._sequences(out)]
         difference = torch.cat(rows).double() - self._exact
         sizes = self._exact.norm(dim=2)
         worst = float((difference.norm(dim=2) / torch.maximum(sizes, sizes.median()).clamp(min=1e-30)).max())
-        if not worst < max(8 * torch.finfo(out.dtype).eps, 1e-4) or not out.isfinite().all():
+        if not worst < (row_error or max(8 * torch.finfo(out.dtype).eps, 1e-4)) or not out.isfinite().all():
             raise ArithmeticError(f"wrong result: a row is off by {worst:.2g} of its size, or is not finite")
         return float(difference.norm() / self._exact.norm())
 

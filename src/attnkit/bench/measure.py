@@ -15,6 +15,7 @@ from ..cache import PagedKVCache
 from ..variant import Variant
 from .accuracy import Sample, StepSample
 from .hooked import Hooked
+from .lossy import Candidate, Lossy
 from .peers import Call, ours, peers
 from .serving import Step
 from .serving_peers import GRAPHED, Planned, own_ways, serving_peers
@@ -23,11 +24,12 @@ from .workloads import Inputs, Workload
 
 OURS = "attnkit"
 PLAIN = "no variant"
+AnyWorkload = Workload | Step | Hooked | Lossy
 
 
 @dataclass(frozen=True)
 class Measurement:
-    workload: Workload | Step | Hooked
+    workload: AnyWorkload
     backend: str | None
     microseconds: dict[str, float]
     errors: dict[str, float]
@@ -119,9 +121,33 @@ def measure_step(
     return Measurement(step, chosen.backend, times, errors, left_out)
 
 
-def measure_any(workload: Workload | Step | Hooked, device: torch.device, method: Method, backend: str) -> Measurement:
+def measure_lossy(workload: Lossy, device: torch.device, method: Method, backend: str = "auto") -> Measurement:
+    """A sparse call is checked within the blocks that it keeps, so its error is only that of its precision."""
+    x = workload.base.inputs(device)
+    explanation, dense = explain(*x[:3], backend=backend, **workload.options(x)), Sample(x)
+
+    def error(candidate: Candidate) -> float:
+        sample = Sample(x._replace(variant=candidate.mask)) if candidate.mask else dense
+        return sample.error((candidate.checked or candidate.call)(), candidate.row_error)
+
+    predicts = not any(note.startswith("dense") for note in explanation.notes)
+    own = {OURS + suffix: candidate for suffix, candidate in workload.ours(x, backend, predicts).items()}
+    calls, errors = {name: one.call for name, one in own.items()}, {name: error(one) for name, one in own.items()}
+    left_out = dict[str, str]()
+    for name, prepare in workload.rivals(x).items():
+        with _excused(name, left_out):
+            candidate = prepare(x)
+            errors[name], calls[name] = error(candidate), candidate.call
+    # These two launch on the default stream, so a graph would miss their kernels.
+    times = race(calls, device, method, uncapturable=["sage", "sparge"])
+    return Measurement(workload, f"{explanation.backend} {explanation.precision}", times, errors, left_out)
+
+
+def measure_any(workload: AnyWorkload, device: torch.device, method: Method, backend: str) -> Measurement:
     if isinstance(workload, Workload):
         return measure(workload, device, method, backend)
+    if isinstance(workload, Lossy):
+        return measure_lossy(workload, device, method, backend)
     if isinstance(workload, Step):
         return measure_step(workload, device, method, backend)
     base, variant = workload.base, workload.variant(device)

@@ -172,9 +172,9 @@ def lists_too_large(problem: Problem) -> bool:
 
 def _coded(problem: Problem) -> Config:
     qk_parts, v_parts = (width(problem.q.shape[3]),), (width(problem.v.shape[3]),)
-    # Blocks of 128 rows suit two warpgroups, which have the registers to overlap their own products.
-    tall = problem.hooks.mask is None
-    config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=not tall, turns=not tall)
+    # As with exact weights, more warpgroups suit narrow heads. Sparse blocks have 128 rows.
+    tall = v_parts == (64,) and problem.hooks.mask is None
+    config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=True)
     return replace(config, precision="fp8", whole_tiles=True, skips=problem.negligible > 0, stages=4, q_stages=2)
 
 

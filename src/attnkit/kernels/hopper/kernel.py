@@ -27,9 +27,10 @@ from ..scores import scoring
 from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
 from .block_lists import block_listing
-from .coded import coded_consumer, eighths
+from .codes import eighths
 from .config import configure, list_counts, repays_norms
 from .consumer import consumer
+from .fp8_consumer import fp8_consumer
 from .loader import key_loader, query_loader
 from .maps import buffer, buffers, tiled
 from .page_loader import page_loader
@@ -62,7 +63,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     maps = Maps(
         tiled(*q, 64, config.qk_parts),
         tiled(*k, config.box, config.box_widths(config.qk_parts)),
-        tiled(*v, sum(config.v_parts), (config.keys,))
+        tiled(*v, config.v_parts[0], (config.keys,))
         if config.coded
         else tiled(*v, config.box, config.box_widths(config.v_parts)),
         tiled("out", problem.specs["out"], 64, config.out_parts),
@@ -119,7 +120,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     k = ring(buffers(maps.k, config.stages, config.keys, QK), config.stages, GROUPS)
     v_free = barriers(config.stages, GROUPS, consumer_index()) if config.overlap or config.coded else k.free
     if config.coded:
-        v = (buffer(maps.v.maps[0], config.stages, V[0] * len(V), config.keys),)
+        v = (buffer(maps.v.maps[0], config.stages, V[0], config.keys),)
     else:
         v = buffers(maps.v, config.stages, config.keys, V)
     rings = Rings(
@@ -156,7 +157,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
     else:
         gl.warp_specialize(
             [
-                (coded_consumer if config.coded else consumer, (team, config)),
+                (fp8_consumer if config.coded else consumer, (team, config)),
                 (key_loader, (maps, rings, call, config)),
                 (query_loader, (maps, rings, config)),
                 (scheduler, (rings.queue, hungry, call, order, config)),
