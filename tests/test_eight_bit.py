@@ -97,7 +97,7 @@ def test_options_see_true_scores(eight, precision, name):
 
 
 @both
-@pytest.mark.parametrize("size", [128, (64, 48)])
+@pytest.mark.parametrize("size", [128, 64, (64, 48)])
 def test_sparse_blocks(eight, precision, size):
     q, k, v = eight.dense(ROWS, N, **SHAPE)
     counts = (-(-n // side) for n, side in zip((ROWS, N), torch.tensor(size).expand(2).tolist(), strict=True))

@@ -35,7 +35,7 @@ CPU = Runner("auto", "cpu", "auto")
         ),
         ({"page_table": CPU.ints([[1, -1], [2, 0]])}, ValueError, "page_table must name pages"),
         ({"cu_seqlens_q": CPU.ints([0, 2, 1])}, ValueError, "cu_seqlens_q must start at 0, never fall"),
-        ({"bias": torch.zeros(2, 4, 19)}, ValueError, "more keys than the bias, mask or variant's table has, 19"),
+        ({"bias": torch.zeros(2, 4, 19)}, ValueError, "more keys than the bias, mask, blocks or a variant covers, 19"),
         ({"cu_seqlens_q": CPU.ints([0, 2])}, ValueError, r"cu_seqlens_q must have shape \[3\]"),
         ({"kv_lens": CPU.ints([5])}, ValueError, r"kv_lens must have shape \[2\]"),
         ({"kv_lens": None}, TypeError, "kv_lens must be a torch.Tensor"),

@@ -26,7 +26,7 @@ def random_blocks(run, planes, q_len, kv_len, size):
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (200, 30), "q_offset": -20}], ids=str)
-@pytest.mark.parametrize("size", [128, (256, 128), (24, 50)], ids=str)
+@pytest.mark.parametrize("size", [128, (256, 128), (64, 32), (24, 50)], ids=str)
 def test_dense(run, size, options):
     q, k, v = run.dense(ROWS, N, batch=2 if GPU else 1, heads=2, kv_heads=1, dim=128, dtype=DTYPE)
     run.check(q, k, v, sparsity=random_blocks(run, (len(q), 2), ROWS, N, size), **options)

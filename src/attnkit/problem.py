@@ -239,9 +239,9 @@ class Problem:
 
     @property
     def tiled_blocks(self) -> bool:
-        """Whether sparse blocks are all that the mask hook has, and each is a whole number of tiles."""
+        """Whether sparse blocks are all that the mask hook has, and line up with tiles."""
         alone = self.block_size is not None and self.hooks.mask is self.hooks.blocks
-        return alone and not any(side % TILE for side in self.block_size or ())
+        return alone and all(side % TILE == 0 or side in (16, 32, 64) for side in self.block_size or ())
 
     @property
     def position_limit(self) -> int | None:

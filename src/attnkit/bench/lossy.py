@@ -55,10 +55,11 @@ class Lossy:
     share: float | None = None
     """Of the blocks, which are drawn at random unless they are predicted."""
     predicted: bool = False
+    block_size: int = TILE
 
     def __str__(self) -> str:
         kept = "" if self.share is None else f", {self.share:.0%} {'predicted' if self.predicted else 'kept'}"
-        return f"{self.precision}{kept}: {self.base}"
+        return f"{self.precision}{kept}{f' in {self.block_size}s' * (self.block_size != TILE)}: {self.base}"
 
     def flops(self) -> float:
         """Of the dense call."""
@@ -67,11 +68,13 @@ class Lossy:
     def options(self, x: Inputs) -> dict[str, Any]:
         options: dict[str, Any] = {"causal": x.causal, "precision": self.precision}
         if self.share is not None and self.predicted:
-            options["sparsity"] = sparse.Predicted(self.share)
+            options["sparsity"] = sparse.Predicted(self.share, block_size=self.block_size)
         elif self.share is not None:
-            shape = (self.base.heads, *(-(-t.shape[1] // TILE) for t in x[:2]))
+            shape = (self.base.heads, *(-(-t.shape[1] // self.block_size) for t in x[:2]))
             generator = torch.Generator(x.q.device).manual_seed(0)
-            options["sparsity"] = sparse.Blocks(torch.rand(shape, generator=generator, device=x.q.device) < self.share)
+            options["sparsity"] = sparse.Blocks(
+                torch.rand(shape, generator=generator, device=x.q.device) < self.share, self.block_size
+            )
         return options
 
     def ours(self, x: Inputs, backend: str, predicts: bool) -> dict[str, Candidate]:
@@ -83,7 +86,7 @@ class Lossy:
             blocks = sparse.predict(x.q, x.k, **options) if predicts else None
         if blocks is not None:
             kept = blocks.mask.flatten(0, -3)
-            mask = Variant(mask=lambda b, h, i, j: kept[h, i // TILE, j // TILE])
+            mask = Variant(mask=lambda b, h, i, j: kept[h, i // self.block_size, j // self.block_size])
         call = functools.partial(attention, *x[:3], **options)
         suffix, without = (" exact", {"precision": None}) if self.share is None else (" dense", {"sparsity": None})
         return {"": Candidate(call, row_error, mask), suffix: Candidate(functools.partial(call, **without), row_error)}
@@ -107,7 +110,8 @@ _32K = Workload(1, 32768, 12, 128)
 LOSSY = {
     "fp8": [Lossy(x, "fp8") for x in (*_LONG, *_CAUSAL, Workload(1, 12288, 48, 64), Workload(1, 32768, 12, 64))],
     "int8": [Lossy(x, "int8") for x in _LONG],
-    "blocks": [Lossy(_32K, precision, share) for precision in ("exact", "fp8") for share in (0.1, 0.25, 0.5)],
+    "blocks": [Lossy(_32K, precision, share) for precision in ("exact", "fp8") for share in (0.1, 0.25, 0.5)]
+    + [Lossy(_32K, "exact", 0.1, block_size=64)],
     "predicted": [Lossy(_32K, "fp8", share, True) for share in (0.5, 0.25)],
     "lossy-small": [
         *(Lossy(Workload(16384 // seq, seq, 16, 128), x) for seq in (1024, 2500, 5000) for x in ("int8", "fp8")),

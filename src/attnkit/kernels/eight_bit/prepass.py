@@ -261,14 +261,14 @@ def copy_keys(
     k -= tl.load(statistic(scales, index, kv_head, K_MEAN) + items)[None, :]
     k *= balance(scales, index, kv_head, items)[None, :]
     sizes = tl.where(real, largest(k), 0.0)
-    sound = sizes < float("inf")
-    top = tl.max(tl.where(sound, sizes, 0.0), 0) + TINY
-    # A key that is hidden or not finite needs the step that looks at each key too.
-    uneven = (top / UNEVEN > typical(sizes)) | (tl.min((real & sound).to(tl.int32), 0) == 0)
+    top = tl.max(sizes.to(tl.int32, bitcast=True), 0).to(tl.float32, bitcast=True) + TINY
+    # A key that is hidden needs the step that looks at each key too.
+    uneven = (top / UNEVEN > typical(sizes)) | (tl.min(real.to(tl.int32), 0) == 0)
     sizes = tl.where(uneven, sizes + TINY, top)
     tl.store(tile_of(x.target, tile, 0, kv_head, tokens, items), integers(k, sizes))
-    tl.store(ratios_address(scales, kv_head, tile) + tokens, tl.where(sound, sizes / top, float("nan")))
-    tl.store(header_address(scales, kv_head, tile), tl.where(uneven, -top, top) / 127)
+    tl.store(ratios_address(scales, kv_head, tile) + tokens, sizes / top)
+    scale = tl.where(top < float("inf"), top / 127, float("nan"))
+    tl.store(header_address(scales, kv_head, tile), tl.where(uneven, -scale, scale))
 
 
 @triton.jit

@@ -9,6 +9,8 @@ import triton.language as tl
 
 TILES = tl.constexpr(32)
 """Judged at a time. Each is a bit of a word."""
+LOOKED = tl.constexpr(16)
+"""Keys that all rows are tried on at a time. A whole tile's addresses would spill."""
 
 
 class Sight(NamedTuple):
@@ -70,9 +72,13 @@ def classify(
     if code.loose:
         undecided = partial
         while undecided != 0:
-            key, bit = first + lowest(undecided) * KEYS + keys, undecided & -undecided
-            seen = code.mask(x.mask, view.rows, key) & (key >= view.lo) & (key < tl.minimum(view.hi, stop))
-            found = tl.reduce_or(tl.reduce_or(tl.where(seen, 1, 2), 1), 0)
-            shown, partial = tl.where(found == 2, shown ^ bit, shown), tl.where(found == 3, partial, partial ^ bit)
+            start, bit = first + lowest(undecided) * KEYS, undecided & -undecided
+            found = tl.zeros([view.lo.shape[0], LOOKED], tl.int32)
+            for part in range(0, KEYS, LOOKED):
+                key = start + part + tl.arange(0, LOOKED)[None, :]
+                seen = code.mask(x.mask, view.rows, key) & (key >= view.lo) & (key < tl.minimum(view.hi, stop))
+                found |= tl.where(seen, 1, 2)
+            both = tl.reduce_or(tl.reduce_or(found, 1), 0)
+            shown, partial = tl.where(both == 2, shown ^ bit, shown), tl.where(both == 3, partial, partial ^ bit)
             undecided ^= bit
     return shown, partial

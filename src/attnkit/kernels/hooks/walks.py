@@ -106,11 +106,11 @@ def bits_of(walks: Walks, number: tl.tensor, step: tl.tensor, ROWS: tl.constexpr
 
 
 @triton.jit
-def mask_word(
-    x: tl.tuple, rows: tl.tuple, first: tl.tensor, lane: tl.tensor, word: tl.tensor, bit: tl.tensor, code: tl.constexpr
+def mask_bit(
+    x: tl.tuple, rows: tl.tuple, first: tl.tensor, lane: tl.tensor, bit: tl.tensor, code: tl.constexpr
 ) -> tl.tensor:
-    """`word` with one more bit."""
-    return word | code.mask(x.mask, rows, first + lane_keys(lane, bit)).to(tl.int32) << bit
+    """In its place in a lane's word."""
+    return code.mask(x.mask, rows, first + lane_keys(lane, bit)).to(tl.int32) << bit
 
 
 @triton.jit
@@ -208,6 +208,6 @@ def make_list(
     for step in range(share[0], tl.minimum(masked, walks.quota), share[1]):
         key, word = tl.load(at + HEADER + step), tl.zeros([ROWS, 4], tl.int32)
         for bit in tl.range(KEYS // 4, loop_unroll_factor=8):
-            word = mask_word(x, view.rows, key, lane, word, bit, code)
+            word |= mask_bit(x, view.rows, key, lane, bit, code)
         word &= bits_from(lo - key, lane) & ~bits_from(hi - key, lane)
         tl.store(bits_of(walks, number, step, ROWS) + tl.arange(0, ROWS)[:, None] * 4 + lane, word)

@@ -1,7 +1,7 @@
-"""Lists the tiles that sparse blocks keep, if each block is a whole number of tiles.
+"""Lists the tiles that sparse blocks keep, if the two line up.
 
-That takes one look for each tile, where a mask hook takes one for each key. The lists have no bits: only the band can
-cut a kept tile, and those that it cuts are edges.
+That takes one look for each block, where a mask hook takes one for each key. The lists have no bits: a tile that the
+band cuts, or that holds blocks of both kinds, is an edge.
 """
 
 from __future__ import annotations
@@ -17,17 +17,30 @@ from ..chaining import follow
 from ..hooks.walks import EDGES, HEADER, MASKED, STEPS, Listing, Walks, laid_out, list_of, row_tile
 from ..launch import Launch
 from ..scores import pairwise
+from ..sizes import ceil_div
 
 CHUNK = tl.constexpr(128)
+
+
+def parts(problem: Problem, rows: int, keys: int) -> tuple[int, int]:
+    """The blocks along each side of a tile."""
+    assert problem.block_size is not None
+    return ceil_div(rows, problem.block_size[0]), ceil_div(keys, problem.block_size[1])
 
 
 def block_listing(
     problem: Problem, target: Hardware, batch: Batch, counts: tuple[int, ...], rows: int, keys: int
 ) -> Listing:
-    assert problem.block_size is not None
     walks, lists, scratch = laid_out(problem, counts, 0)
     blocks = view("blocks", problem.specs["blocks"].arranged(0, 2, 1, 3))
-    arguments = (walks, batch, blocks, problem.block_size, counts[1], *map(tl.constexpr, (rows, keys, target.chains)))
+    arguments = (
+        walks,
+        batch,
+        blocks,
+        problem.block_size,
+        counts[1],
+        *map(tl.constexpr, (rows, keys, *parts(problem, rows, keys), target.chains)),
+    )
     return Listing(walks, [Launch(blocks_kernel, lists, arguments, target, chained=True, num_warps=1)], scratch)
 
 
@@ -40,6 +53,8 @@ def blocks_kernel(
     tiles: tl.tensor,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
@@ -53,8 +68,15 @@ def blocks_kernel(
     masked, whole = 0, 0
     for start in range(first // KEYS * KEYS, stop, CHUNK * KEYS):
         key = start + tl.arange(0, CHUNK) * KEYS
-        kept = pairwise(blocks, index, row // size[0], number % walks.tile, key // size[1], key < stop) != 0
-        cut = kept & ((key < all_from) | (key + KEYS > all_to))
+        count = tl.zeros_like(key)
+        for part in range(DOWN * ACROSS):
+            down, across = row + part // ACROSS * size[0], key + part % ACROSS * size[1]
+            real = (down < seq.q_len) & (across < stop)
+            count += (pairwise(blocks, index, down // size[0], number % walks.tile, across // size[1], real) != 0).to(
+                tl.int32
+            )
+        kept = count > 0
+        cut = kept & ((count < DOWN * ACROSS) | (key < all_from) | (key + KEYS > all_to))
         # Both counts in one scan.
         each = tl.where(cut, 1 << 16, kept.to(tl.int32))
         earlier, total = tl.cumsum(each, 0) - each, tl.sum(each, 0)

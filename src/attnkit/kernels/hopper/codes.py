@@ -17,34 +17,30 @@ from .pipeline import reinterpret
 from .tiles import accumulator
 
 FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
+HIDDEN = gl.constexpr(-0x30000000)
+ROUNDER = gl.constexpr(0x4B400000)
+"""The bits of 1.5 * 2^23, within 2^22 of which the floats are the integers."""
 TOP_CODE = gl.constexpr(126)
 """448. A mantissa is linear, so a code is worth up to 6% more than its logarithm says: this one, just the average."""
 
 
 @gluon.jit
-def subnormal(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """TOP_CODE + a * b, rounded, where that product is in units of 2^-149: the bits of such a float are an integer."""
-    return gl.inline_asm_elementwise(FMA, "=r,r,r,r", [a, b, gl.to_tensor(TOP_CODE)], gl.int32, False, 1)
+def encode(s: gl.tensor, top: gl.tensor, unit: gl.tensor) -> gl.tensor:
+    """The codes of integer scores, whose true values are `unit` times theirs.
+
+    An integer below 2^24 has the bits of a float that is 2^-149 times as large, and so has the result. The gap to
+    HIDDEN reads as a huge float, and any negative result as a negative integer.
+    """
+    operands = [top[:, None] - s, (unit * (-8 * LOG2E) - 1e-30)[:, None], gl.to_tensor(TOP_CODE)]
+    return gl.inline_asm_elementwise(FMA, "=r,r,r,r", operands, gl.int32, False, 1)
 
 
 @gluon.jit
-def of_integers(s: gl.tensor, top: gl.tensor, unit: gl.tensor, HI: gl.constexpr) -> gl.tensor:
-    """A true score is `unit` times s."""
-    if HI:
-        factor = gl.minimum(unit * (8 * LOG2E * 2.0**32), 2.0**30).to(gl.int32)
-        rest = ((2 * TOP_CODE + 1) << 31) - top.to(gl.int64) * factor
-        TEXT: gl.constexpr = (
-            "{ .reg .b32 l, h; mov.b64 {l, h}, $3; mad.lo.cc.s32 l, $1, $2, l; madc.hi.s32 $0, $1, $2, h; }"
-        )
-        return gl.inline_asm_elementwise(TEXT, "=r,r,r,l", [s, factor[:, None], rest[:, None]], gl.int32, False, 1)
-    else:
-        return subnormal(top[:, None] - s, (unit * (-8 * LOG2E))[:, None])
-
-
-@gluon.jit
-def of_floats(s: gl.tensor, top: gl.tensor, unit: gl.tensor) -> gl.tensor:
-    # The least factor keeps -inf from meeting 0.
-    return subnormal((s - top[:, None]) * (unit * (8 * LOG2E) + 1e-30)[:, None], gl.to_tensor(1))
+def times(s: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """ROUNDER + s * factor, rounded, at four times the speed of a conversion."""
+    return gl.inline_asm_elementwise(
+        FMA, "=r,r,r,r", [s.to(gl.float32), factor, gl.to_tensor(ROUNDER)], gl.int32, False, 1
+    )
 
 
 @gluon.jit

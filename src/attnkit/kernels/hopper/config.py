@@ -48,6 +48,8 @@ class Config:
     precision: str = "exact"
     whole_tiles: bool = False
     """Key tiles lie at multiples of their size, as 8-bit copies and sparse blocks do."""
+    run: int = 1
+    """The bits in a row of a lane's word that the mask hook cannot tell apart."""
     turns: bool = True
     """Consumers start their products in turn."""
     skips: bool = False
@@ -179,8 +181,13 @@ def _coded(problem: Problem) -> Config:
 
 
 def configure(problem: Problem) -> Config:
-    if problem.precision == "fp8":
-        return _coded(problem)
+    config = _coded(problem) if problem.precision == "fp8" else _exponential(problem)
+    if problem.block_size and problem.tiled_blocks:
+        return replace(config, run=math.gcd(problem.block_size[1], config.keys) // 4)
+    return config
+
+
+def _exponential(problem: Problem) -> Config:
     integers = problem.precision == "int8"
     qk_parts, v_parts = (
         (width(problem.q.shape[3]),) if integers else _parts(problem.q.shape[3]),

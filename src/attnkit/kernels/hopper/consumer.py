@@ -173,7 +173,7 @@ def edge_step(state: State, q: Query, team: Team, tile: gl.tensor, step: gl.tens
             s = s * each[:, None] + q.scales[1][:, None]
         s = score(s, how, bias, mask, hook, config.code, k_scale)
         if (lo_last > key) | (hi_first < key + KEYS) | needs_word(team, work, step):
-            s = hide(s, in_band(team, work, key, state.total) & word, SOFTMAX)
+            s = hide(s, in_band(team, work, key, state.total) & word, config.code.hidden)
         if SOFTMAX:
             reference = gl.maximum(last, gl.max(s, 1))
         if config.code.lean is not None and (step == 0) & (work.edges < work.steps):
@@ -235,9 +235,11 @@ def inner_step(
         s = score(s, how, 0, 0, hook, config.code, k_scale)
     if config.window and step < work.masked:
         again = read(team.rings.queue, tile)
-        s = hide(s, in_band(team, again, first_key(team.call, again, step, config.keys), state.total), SOFTMAX)
+        s = hide(
+            s, in_band(team, again, first_key(team.call, again, step, config.keys), state.total), config.code.hidden
+        )
     if (team.call.batch.key_bits is not None or config.code.mask is not None) and needs_word(team, work, step):
-        s = hide(s, word, SOFTMAX)
+        s = hide(s, word, config.code.hidden)
     e, reference, total = s, state.reference, state.total
     if SOFTMAX:
         if FLAT:

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 from ..eight_bit.scales import FP8_MAX, V_SIZE, statistic
 from ..softmax import finite, weight
 from .arguments import Team
-from .codes import FMA, as_fp8, of_floats, of_integers, packed, start_product
+from .codes import FMA, HIDDEN, ROUNDER, as_fp8, encode, packed, start_product, times
 from .epilogue import epilogue
 from .inputs import in_band, key_ratios, query_scales, tile_header, unmasked
 from .pipeline import pass_turn, release, slot, take_turn, wait_full
@@ -51,16 +51,24 @@ def start_sums(state: State, team: Team) -> gl.tuple:
 
 
 @gluon.jit
-def end_sums(state: State, team: Team, started: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+def end_sums(state: State, team: Team, started: gl.tuple, PENDING: gl.constexpr = 0) -> tuple[gl.tensor, gl.tensor]:
     """The totals and sums with the last step's weights."""
     last = state.weights
-    sums, total = warpgroup_mma_wait(0, deps=started)
+    sums, total = warpgroup_mma_wait(PENDING, deps=started)
     release(team.rings.v, state.n)
     # Not pure, or LLVM would put it off until the next scores need the product's registers.
     operands = [as_float(sums), per_row(last.gain * last.v_scale, state.sums)[:, None], state.sums]
     sums = gl.inline_asm_elementwise(FMA, "=r,r,r,r", operands, gl.float32, False, 1)
     total = gl.convert_layout(lane_sums(as_float(total)), state.total.type.layout, True)
     return state.total + scale_rows((total,), last.gain)[0], sums
+
+
+@gluon.jit
+def settle(values: gl.tuple, team: Team) -> None:
+    """A use that never runs. Without one, ptxas puts some sums off until Q·K has needed their product's registers."""
+    if team.call.group < 0:
+        for i in gl.static_range(len(values)):
+            gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [values[i]], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -73,22 +81,28 @@ def start_step(state: State, team: Team, tile: gl.tensor, config: gl.constexpr, 
         release(rings.v, n)
     elif not config.overlap:
         rest = end_sums(state, team, start_sums(state, team))
+        settle(rest, team)
     wait_full(rings.k, n)
     if config.turns:
         take_turn(team.group)
+    if LIVE and config.hi:
+        rest = start_sums(state, team)
     s = start_scores(q, rings.k, n)
-    if LIVE and config.overlap:
+    if LIVE and config.overlap and not config.hi:
         rest = start_sums(state, team)
     if config.turns:
         pass_turn(team.group, config.warpgroups)
-    s = warpgroup_mma_wait(2 if LIVE and config.overlap else 0, deps=[s])
+    if LIVE and config.hi:
+        rest = end_sums(state, team, rest, 1)
+        settle(rest, team)
+    s = warpgroup_mma_wait(2 if LIVE and config.overlap and not config.hi else 0, deps=[s])
     return gl.convert_layout(s, accumulator(config.keys), True), rest
 
 
 @gluon.jit
 def end_step(state: State, team: Team, rest: gl.tuple, config: gl.constexpr, LIVE: gl.constexpr) -> gl.tuple:
     release(team.rings.k, state.n)
-    if LIVE and config.overlap:
+    if LIVE and config.overlap and not config.hi:
         # Already true, but it ends the basic block: otherwise ptxas lifts the next wait above the codes.
         wait_full(team.rings.v, state.n)
         rest = end_sums(state, team, rest)
@@ -120,7 +134,7 @@ def inner_step(
     s, rest = start_step(state, team, at[0], config, LIVE)
     following = header_of(team, work, at[1] + 1, config)
     top, each, unit = gl.max(s, 1), q_scale * state.header[0], team.call.scoring.unit
-    codes = of_integers(s, top, each * unit, config.hi)
+    codes = encode(s, top, each * unit)
     gain = weight(top.to(gl.float32) * each, state.reference, unit)
     total, sums = end_step(state, team, rest, config, LIVE)
     weights = weights_of(packed(codes, config.v_parts[0]), gain, total, state, team, config)
@@ -131,18 +145,18 @@ def inner_step(
 def edge_step(
     state: State, q_scale: gl.tensor, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr
 ) -> State:
-    """It looks at each key, in floats, and moves the reference."""
+    """It looks at each key, and moves the reference."""
     s, rest = start_step(state, team, tile, config, True)
     total, sums = end_step(state, team, rest, config, True)
     work, unit, k_scale = read(team.rings.queue, tile), team.call.scoring.unit, state.header[0]
     following = header_of(team, work, step + 1, config)
-    key, s, each = first_key(team.call, work, step, config.keys), s.to(gl.float32), q_scale * gl.abs(k_scale)
+    key, each = first_key(team.call, work, step, config.keys), q_scale * gl.abs(k_scale)
     if k_scale < 0:
-        s *= key_ratios(team, work, key, config)
-    s = hide(s, in_band(team, work, key, total) & unmasked(team, work, step, key, total, config, True), True)
+        s, each = times(s, 2 * key_ratios(team, work, key, config)), each / 2
+    s = hide(s, in_band(team, work, key, total) & unmasked(team, work, step, key, total, config, True), HIDDEN)
     top = gl.max(s, 1)
-    words = packed(of_floats(s, finite(top), each * unit), config.v_parts[0])
-    top = gl.where(top == float("-inf"), top, top * each)
+    words = packed(encode(s, top, each * unit), config.v_parts[0])
+    top = gl.where(top == HIDDEN, float("-inf"), (top - gl.where(k_scale < 0, ROUNDER, 0)).to(gl.float32) * each)
     if step == 0:
         if tile > 0:
             finish_rows(state.reference, total, sums, team, tile - 1, config)

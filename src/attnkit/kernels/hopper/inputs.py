@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from ..batch import bits_from, visible_keys
 from ..eight_bit.scales import TILE, header_address, ratios_address, row_scales, tile_number
 from ..hooks.distances import plane_of
-from ..hooks.walks import bits_of, mask_word
+from ..hooks.walks import bits_of, mask_bit
 from ..scores import gather, pairwise
 from .arguments import Team
 from .pipeline import slot, wait_full
@@ -74,6 +74,7 @@ def unmasked(
 ) -> gl.tensor:
     """As `unpadded`, for the mask hook too. Tiles whose bits found no room are all edges, and work them out here."""
     LANES: gl.constexpr = like.type.layout
+    RUN: gl.constexpr = -1 if config.run == 32 else (1 << config.run) - 1
     word, walks = unpadded(team, work, key, like, config.keys), team.call.walks
     if config.code.mask is not None:
         row, lane = 64 * team.group + gl.arange(0, 64, gl.SliceLayout(1, LANES)), lane_index(like)
@@ -83,8 +84,8 @@ def unmasked(
             stages = team.call.scoring.stages
             rows = config.code.mask_rows(stages.mask_rows, place_of(work, own_rows(team, work, LANES)))
             bits = gl.zeros_like(bits)
-            for bit in range(config.keys // 4):
-                bits = mask_word(stages, rows, key, lane, bits, bit, config.code)
+            for bit in range(0, config.keys // 4, config.run):
+                bits |= mask_bit(stages, rows, key, lane, bit, config.code) * RUN
         word = bits if team.call.batch.key_bits is None else bits & word
     return word
 

@@ -26,7 +26,7 @@ from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
-from .block_lists import block_listing
+from .block_lists import block_listing, parts
 from .codes import eighths
 from .config import configure, list_counts, repays_norms
 from .consumer import consumer
@@ -78,7 +78,9 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     )
     distances = tabulate(problem, target, problem.relative, repays_norms(problem) if config.fades else None)
     stages = score_stages(problem, target, distances.score) | lean_stage(problem, target)
-    code, arguments = bind(problem, stages if problem.tiled_blocks else stages | mask_stages(problem, target, None))
+    if not (problem.tiled_blocks and parts(problem, config.rows, config.keys) == (1, 1)):
+        stages |= mask_stages(problem, target, None)
+    code, arguments = bind(problem, stages)
     call = Call(
         batch,
         scoring(problem, target, arguments),

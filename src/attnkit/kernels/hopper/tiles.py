@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from triton.experimental import gluon
@@ -99,7 +100,7 @@ def scale_rows(parts: gl.tuple, factor: gl.tensor) -> Any:
 
 
 @gluon.constexpr_function
-def hide_text(count: int, softmax: bool) -> str:
+def hide_text(count: int, hidden: float) -> str:
     """PTX for a lane's scores in both its rows: outputs, scores, then words. Tested in bit order, seven bits
     become predicates in one instruction."""
     text = "{ .reg .pred p; .reg .b32 t;"
@@ -107,7 +108,7 @@ def hide_text(count: int, softmax: bool) -> str:
         for bit in range(count // 2):
             i = bit // 2 * 4 + row * 2 + bit % 2
             text += f" and.b32 t, ${2 * count + row * 2}, {1 << bit}; setp.ne.b32 p, t, 0;"
-            text += f" selp.b32 ${i}, ${count + i}, {'0xff800000' if softmax else 0}, p;"
+            text += f" selp.b32 ${i}, ${count + i}, {'0xff800000' if hidden == -math.inf else int(hidden)}, p;"
     return text + " }"
 
 
@@ -123,14 +124,14 @@ def lane_index(like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def hide(s: gl.tensor, word: gl.tensor, SOFTMAX: gl.constexpr) -> gl.tensor:
-    """Drops each score whose bit is 0. Testing a bit is cheaper than two comparisons and a mask."""
+def hide(s: gl.tensor, word: gl.tensor, HIDDEN: gl.constexpr) -> gl.tensor:
+    """Each score whose bit is 0 becomes HIDDEN. Testing a bit is cheaper than two comparisons and a mask."""
     lanes = by_lane(s)
     spread, _ = gl.broadcast(gl.expand_dims(gl.expand_dims(word, 1), 3), lanes)
     spread = gl.convert_layout(spread.reshape(s.shape), s.type.layout, assert_trivial=True)
     COUNT: gl.constexpr = s.shape[1] // 2
-    TEXT: gl.constexpr = hide_text(COUNT, SOFTMAX)
-    return gl.inline_asm_elementwise(TEXT, operands(COUNT, "rr"), [s, spread], gl.float32, True, COUNT)
+    TEXT: gl.constexpr = hide_text(COUNT, HIDDEN)
+    return gl.inline_asm_elementwise(TEXT, operands(COUNT, "rr"), [s, spread], s.dtype, True, COUNT)
 
 
 @gluon.constexpr_function

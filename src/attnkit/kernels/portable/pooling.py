@@ -17,7 +17,7 @@ from ..scores import pairwise
 from ..sizes import power_of_two
 from .survey import padded_length
 
-ITEMS = 8192
+ITEMS = 16384
 """That a program loads at a time."""
 
 
@@ -38,7 +38,7 @@ def pooling(problem: Problem, pools: dict[str, Spec], target: Hardware) -> Progr
             shape,
             *constants,
         )
-        launches.append(Launch(pooling_kernel, math.prod(spec.shape[:3]), arguments, target))
+        launches.append(Launch(pooling_kernel, math.prod(spec.shape[:3]), arguments, target, num_warps=8))
     return Program(problem.q.device, launches, {f"pooled_{name}": spec for name, spec in pools.items()})
 
 
@@ -58,16 +58,16 @@ def pooling_kernel(
     batch, block = rest // blocks, rest % blocks
     tokens, items = tl.arange(0, TOKENS), tl.arange(0, WIDTH)
     stop = tl.minimum((block + 1) * block_size, padded_length(lens, batch, size))
-    sums, squares, count = tl.zeros([TOKENS, WIDTH], tl.float32), tl.zeros([TOKENS, WIDTH], tl.float32), tokens * 0
+    sums, squares, count = tl.zeros([WIDTH], tl.float32), tl.zeros([TOKENS], tl.float32), tokens * 0
     for first in range(block * block_size, stop, TOKENS):
         real = tokens < stop - first
         if mask is not None:
             real &= pairwise(mask, batch, 0, 0, first + tokens, real) != 0
         values = tl.load(tile_of(x, batch, first, head, tokens, items), real[:, None] & (items < DIM)[None, :], 0.0)
         values = values.to(tl.float32)
-        sums, squares, count = sums + values, squares + values * values, count + real.to(tl.int32)
+        sums, squares, count = sums + tl.sum(values, 0), squares + tl.sum(values * values, 1), count + real.to(tl.int32)
     total = tl.sum(count, 0).to(tl.float32)
     at = pooled + ((batch * heads + head).to(tl.int64) * blocks + block) * (DIM + 2)
-    tl.store(at + items, tl.sum(sums, 0) / tl.maximum(total, 1.0), items < DIM)
-    tl.store(at + DIM, tl.sum(tl.sum(squares, 0), 0) / tl.maximum(total, 1.0))
+    tl.store(at + items, sums / tl.maximum(total, 1.0), items < DIM)
+    tl.store(at + DIM, tl.sum(squares, 0) / tl.maximum(total, 1.0))
     tl.store(at + DIM + 1, total)
