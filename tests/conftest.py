@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
 
 from attnkit import selection  # noqa: E402
+from attnkit.backend import BACKENDS  # noqa: E402
 
 if not GPU and importlib.util.find_spec("triton"):
     import interpreting  # noqa: F401
@@ -56,7 +57,7 @@ def kernel(request):
 def eight(request, monkeypatch):
     """Each back end that has 8-bit kernels, made to use them on calls of a test's size."""
     pytest.importorskip("triton")
-    monkeypatch.setattr("attnkit.backend.compiled.repays", lambda problem, precision: True)
+    monkeypatch.setattr(type(BACKENDS[request.param]), "gains_nothing", lambda *_: None)
     selection.plan.cache_clear()
     yield Runner(request.param, "cuda" if GPU else "cpu", name=request.param)
     selection.plan.cache_clear()

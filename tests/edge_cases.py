@@ -64,7 +64,7 @@ def hooks(run):
 
 
 def lossy(run):
-    attnkit.backend.compiled.repays = lambda problem, precision: True
+    attnkit.backend.BACKENDS[run.backend].gains_nothing = lambda *_: None
     q, k, v, offsets = run.packed([3, 0, 140, 1], [9, 4, 300, 0], tail=5, heads=2, dim=72, dtype=torch.bfloat16)
     options = {**offsets, "sparsity": attnkit.sparse.Blocks(run.randn(4, 2, 2, 3) > -1), "causal": True}
     for precision in ("int8", "fp8"):

@@ -45,5 +45,5 @@ def test_hopper_kernel(triton):
         assert kernel["waits"] <= 6, kernel
         # Triton puts the smallest allocations last. A barrier further down shares its memory with something else.
         assert kernel["shared"] - kernel["lowest_barrier"] <= 640, kernel
-        assert kernel["spills"] <= 16, kernel
+        assert kernel["spills"] <= 20, kernel
         assert kernel["fixed_barriers"] == ["0x1"] or kernel["kernel"] == "latent_attention", kernel

@@ -176,18 +176,33 @@ def test_v_of_one_gives_one_over_many_keys(eight, precision, peak):
 
 
 @both
-def test_many_tiles_in_a_graph_on_a_side_stream(kernel, precision):
-    q, k, v = kernel.dense(4500, 9000, batch=2, **SHAPE | {"heads": 8})
-    lens = kernel.ints([9000, 9000])
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_many_tiles_in_a_graph_on_a_side_stream(eight, precision):
+    q, k, v = eight.dense(4500, 9000, batch=2, **SHAPE | {"heads": 8})
+    lens = eight.ints([9000, 9000])
     options = {"kv_lens": lens, "q_offset": 4500, "causal": True}
-    assert attnkit.explain(q, k, v, precision=precision, backend=kernel.backend, **options).precision == precision
+    assert attnkit.explain(q, k, v, precision=precision, backend=eight.backend, **options).precision == precision
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
-        replay = captured(lambda: kernel(q, k, v, precision=precision, **options))
+        replay = captured(lambda: eight(q, k, v, precision=precision, **options))
         for x in (q, k, v):
             x.copy_(torch.randn_like(x))
         lens[1] = 6001
         assert_near(*replay(), q, k, v, precision, **options)
+
+
+def test_only_a_call_that_gains_runs_in_8_bits(kernel):
+    def precision(length, dim=128, **options):
+        q = torch.empty(4, length, 8, dim, dtype=DTYPE, device="cuda")
+        return attnkit.explain(q, q, q, backend=kernel.backend, **{"precision": "fp8", **options}).precision
+
+    assert precision(1000) == precision(30000, 256) == precision(30000, batch_invariant=True) == "exact"
+    if kernel.backend == "hopper":
+        assert [precision(30000), precision(30000, softcap=9.0), precision(30000, precision="int8")] == [
+            "fp8",
+            "int8",
+            "int8",
+        ]
 
 
 def test_compile(eight):

@@ -5,11 +5,22 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Iterable
-from numbers import Integral, Real
 from typing import Any, get_type_hints
 
 import torch
 
+from .arguments import (
+    check_flag,
+    check_number,
+    check_offset,
+    check_precision,
+    check_tensor,
+    check_vector,
+    check_window,
+    shown,
+    wrong_sparsity,
+    wrong_variant,
+)
 from .hooks.graph import POSITIONS
 from .hooks.lowering import NO_HOOKS, Hooks, lower, with_blocks
 from .hooks.tape import Tape, table_name
@@ -20,7 +31,6 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 TABLE_TYPES = (*FLOATS, *INTEGERS, torch.int16, torch.int8, torch.uint8, torch.bool)
 MAX_DIM = 576
-PRECISIONS = ("exact", "int8", "fp8")
 _SETTINGS = get_type_hints(Prediction).values()
 OPTIONS = tuple(Options.__annotations__)
 
@@ -45,12 +55,12 @@ def describe(arguments: dict[str, Any]) -> Problem:
     each_sequence = ["q_lens", "kv_lens"] + ["q_offset"] * isinstance(arguments.get("q_offset"), Spec)
     for name in each_sequence:
         if name in arguments:
-            specs[name] = _vector(arguments, name, INTEGERS, sequences, "sequence")
+            specs[name] = check_vector(arguments, name, INTEGERS, sequences, "sequence")
     if "sinks" in arguments:
-        specs["sinks"] = _vector(arguments, "sinks", FLOATS, heads, "query head")
+        specs["sinks"] = check_vector(arguments, "sinks", FLOATS, heads, "query head")
     for name, dtypes in (("bias", FLOATS), ("mask", (torch.bool,))):
         if name in arguments:
-            specs[name] = _pairwise(_tensor(arguments, name, dtypes), name, q, k)
+            specs[name] = _pairwise(check_tensor(arguments, name, dtypes), name, q, k)
 
     out_shape, lse_shape = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, q_size)
     outputs = {} if "out" in arguments else {"out": Spec.new(out_shape, q.dtype, q.device)}
@@ -59,7 +69,7 @@ def describe(arguments: dict[str, Any]) -> Problem:
         outputs["lse"] = Spec.new(lse_shape, torch.float32, q.device)
         specs["lse"] = outputs["lse"].as_rows()
 
-    left, right = _window(arguments.get("window", (None, None)))
+    left, right = check_window(arguments.get("window", (None, None)))
     right = 0 if check_flag(arguments, "causal") else right
     hooks = _hooks(arguments, specs) if "variant" in arguments else NO_HOOKS
     block_size, prediction = _sparsity(arguments, specs, sequences)
@@ -72,18 +82,18 @@ def describe(arguments: dict[str, Any]) -> Problem:
             f"kv_lens with {q_size} queries and causal, window or a hook that reads q_pos is ambiguous: pass "
             f"q_lens=kv_lens for padded self-attention, or q_offset=kv_lens - {q_size} for new tokens over a cache"
         )
-    softcap = _number(arguments, "softcap", 0.0)
+    softcap = check_number(arguments, "softcap", 0.0)
     if softcap and softcap < 1e-8:
         raise ValueError(f"softcap must be positive (1e-8 or more), or 0 or None for no cap; got {softcap}")
     problem = Problem(
         specs=specs,
         outputs=outputs,
         sequences=sequences,
-        scale=_number(arguments, "scale", dim**-0.5),
+        scale=check_number(arguments, "scale", dim**-0.5),
         softcap=softcap or None,
         left=left,
         right=right,
-        q_offset=None if "q_offset" in specs else _shared_offset(arguments.get("q_offset")),
+        q_offset=None if "q_offset" in specs else check_offset(arguments.get("q_offset")),
         backend=arguments.get("backend", "auto"),
         invariant=check_flag(arguments, "batch_invariant"),
         latent=arguments.get("aliased", False) and starts(v, k),
@@ -97,17 +107,12 @@ def describe(arguments: dict[str, Any]) -> Problem:
     return problem
 
 
-def wrong_variant(value: object) -> TypeError:
-    hint = " (a function goes in attnkit.Variant(score=...) or mask=...)" if callable(value) else ""
-    return TypeError(f"variant must be an attnkit.Variant; got {_shown(value)}{hint}")
-
-
 def _hooks(arguments: dict[str, Any], specs: dict[str, Spec]) -> Hooks:
     """Lower the variant, and check the tensors that it reads into `specs`."""
     if not isinstance(tape := arguments["variant"], Tape):
         raise wrong_variant(tape)
     names = list(itertools.takewhile(arguments.__contains__, map(table_name, itertools.count())))
-    specs |= {name: _tensor(arguments, name, TABLE_TYPES) for name in names}
+    specs |= {name: check_tensor(arguments, name, TABLE_TYPES) for name in names}
     tables = tuple((specs[name].shape, specs[name].dtype) for name in names)
     offset = arguments.get("q_offset")
     if offset is None and not specs.keys() & {"kv_lens", "cu_seqlens_k", "page_table"}:
@@ -120,17 +125,6 @@ def _hooks(arguments: dict[str, Any], specs: dict[str, Spec]) -> Hooks:
     return hooks
 
 
-def check_precision(arguments: dict[str, Any]) -> str:
-    value = "exact" if arguments.get("precision") is None else arguments["precision"]
-    if not isinstance(value, str) or value not in PRECISIONS:
-        raise ValueError(f"precision must be {' or '.join(map(repr, PRECISIONS))}; got {_shown(value)}")
-    return value
-
-
-def wrong_sparsity(value: object) -> TypeError:
-    return TypeError(f"sparsity must be an attnkit.sparse.Blocks or attnkit.sparse.Predicted; got {_shown(value)}")
-
-
 def _sparsity(arguments: dict[str, Any], specs: dict[str, Spec], sequences: int) -> tuple[Any, Prediction | None]:
     """The block size and the prediction. Checks the tensors of either into `specs`."""
     if "sparsity" in arguments:
@@ -141,10 +135,10 @@ def _sparsity(arguments: dict[str, Any], specs: dict[str, Spec], sequences: int)
     size, (_, q_size, heads, _) = (int(rows), int(keys)), specs["q"].shape
     if rest:
         if "share or mass" in arguments:
-            specs["share or mass"] = _vector(arguments, "share or mass", FLOATS, heads, "query head")
+            specs["share or mass"] = check_vector(arguments, "share or mass", FLOATS, heads, "query head")
         # An operator has made floats of them all.
         return size, Prediction(*(kind(x) for kind, x in zip(_SETTINGS, rest, strict=True)))
-    given = _tensor(arguments, "blocks", (torch.bool,))
+    given = check_tensor(arguments, "blocks", (torch.bool,))
     blocks = specs["blocks"] = given.arranged(*(axis if -axis <= len(given.shape) else None for axis in range(-4, 0)))
     # The lengths of a packed batch are on the device, and are checked there.
     ragged = "page_table" in arguments or "cu_seqlens_q" in arguments
@@ -177,27 +171,8 @@ def _check_reach(problem: Problem) -> None:
         )
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, Spec):
-        return f"a tensor of shape {list(value.shape)}"
-    return f"{type(value).__name__} {value!r:.60}"
-
-
-def _tensor(arguments: dict[str, Any], name: str, dtypes: tuple[torch.dtype, ...]) -> Spec:
-    spec = arguments.get(name)
-    if not isinstance(spec, Spec):
-        raise TypeError(f"{name} must be a torch.Tensor; got {_shown(spec)}")
-    if spec.dtype not in dtypes:
-        hints = {"mask": " (an additive mask goes in bias=)", "bias": " (a boolean mask goes in mask=)"}
-        wanted = " or ".join(map(str, dtypes))
-        raise TypeError(f"{name} must have dtype {wanted}; got {spec.dtype}{hints.get(name, '')}")
-    if spec.device != arguments["q"].device:
-        raise ValueError(f"{name} is on {spec.device} but q is on {arguments['q'].device}: use {name}.to(q.device)")
-    return spec
-
-
 def _queries(arguments: dict[str, Any]) -> Spec:
-    q = _tensor(arguments, "q", FLOATS)
+    q = check_tensor(arguments, "q", FLOATS)
     if q.dtype == torch.float64 and q.device.type != "cpu":
         raise TypeError(f"q is torch.float64 on {q.device}, but float64 runs only on the CPU: use float32")
     return q
@@ -205,7 +180,7 @@ def _queries(arguments: dict[str, Any]) -> Spec:
 
 def _tokens(arguments: dict[str, Any], packed: bool) -> tuple[Spec, Spec, Spec]:
     q = _queries(arguments)
-    k, v = (_tensor(arguments, name, (q.dtype,)) for name in "kv")
+    k, v = (check_tensor(arguments, name, (q.dtype,)) for name in "kv")
     for name, spec in zip("qkv", (q, k, v), strict=True):
         if len(spec.shape) != (3 if packed else 4):
             layout = "[tokens, heads, dim]" if packed else "[batch, seq, heads, dim]"
@@ -244,19 +219,19 @@ def _cached(arguments: dict[str, Any]) -> tuple[Spec, Spec, Spec]:
 
 def _requests(arguments: dict[str, Any], specs: dict[str, Spec]) -> int:
     """Check a paged call's own arguments into `specs`, and count its requests."""
-    table = specs["page_table"] = _tensor(arguments, "page_table", INTEGERS)
+    table = specs["page_table"] = check_tensor(arguments, "page_table", INTEGERS)
     if len(table.shape) != 2:
-        raise ValueError(f"page_table must be [requests, max_pages]; got {_shown(table)}")
+        raise ValueError(f"page_table must be [requests, max_pages]; got {shown(table)}")
     requests, tokens = table.shape[0], specs["q"].shape[1]
-    _vector(arguments, "kv_lens", INTEGERS, requests, "row of page_table")
+    check_vector(arguments, "kv_lens", INTEGERS, requests, "row of page_table")
     if "cu_seqlens_q" in arguments:
-        specs["cu_seqlens_q"] = _vector(arguments, "cu_seqlens_q", INTEGERS, requests + 1, "request, after a 0")
+        specs["cu_seqlens_q"] = check_vector(arguments, "cu_seqlens_q", INTEGERS, requests + 1, "request, after a 0")
     elif tokens != requests:
         raise ValueError(
             f"q has {tokens} tokens but page_table has {requests} requests: without cu_seqlens_q each has one token"
         )
     if "draft_mask" in arguments:
-        tree = specs["draft_mask"] = _tensor(arguments, "draft_mask", (torch.bool,))
+        tree = specs["draft_mask"] = check_tensor(arguments, "draft_mask", (torch.bool,))
         if len(tree.shape) != 2 or tree.shape[0] != tokens:
             raise ValueError(f"draft_mask must be [tokens, max_draft] = [{tokens}, max_draft]; got {list(tree.shape)}")
     specs |= {name: arguments[name] for name in ("k_scale", "v_scale", "plan") if name in arguments}
@@ -272,22 +247,13 @@ def _offsets(arguments: dict[str, Any], specs: dict[str, Spec]) -> int:
     if "q_lens" in arguments or "kv_lens" in arguments:
         raise TypeError("q_lens and kv_lens are for dense batches; a packed one takes its lengths from cu_seqlens_*")
     for name in ("cu_seqlens_q", "cu_seqlens_k"):
-        spec = specs[name] = _tensor(arguments, name, INTEGERS)
+        spec = specs[name] = check_tensor(arguments, name, INTEGERS)
         if len(spec.shape) != 1 or spec.shape[0] == 0:
-            raise ValueError(f"{name} must be [sequences + 1] offsets that start at 0; got {_shown(spec)}")
+            raise ValueError(f"{name} must be [sequences + 1] offsets that start at 0; got {shown(spec)}")
     (q_count,), (k_count,) = specs["cu_seqlens_q"].shape, specs["cu_seqlens_k"].shape
     if q_count != k_count:
         raise ValueError(f"cu_seqlens_q and cu_seqlens_k must be equally long; got {q_count} and {k_count} offsets")
     return q_count - 1
-
-
-def _vector(arguments: dict[str, Any], name: str, dtypes: tuple[torch.dtype, ...], size: int, each: str) -> Spec:
-    spec = _tensor(arguments, name, dtypes)
-    if name == "q_offset" and not spec.shape:
-        return spec._replace(shape=(size,), strides=(0,))
-    if spec.shape != (size,):
-        raise ValueError(f"{name} must have shape [{size}], one value for each {each}; got {list(spec.shape)}")
-    return spec
 
 
 def _pairwise(spec: Spec, name: str, q: Spec, k: Spec) -> Spec:
@@ -308,7 +274,7 @@ def _pairwise(spec: Spec, name: str, q: Spec, k: Spec) -> Spec:
 
 
 def _out(arguments: dict[str, Any], shape: tuple[int, ...], q: Spec) -> Spec:
-    out = _tensor(arguments, "out", (q.dtype,))
+    out = check_tensor(arguments, "out", (q.dtype,))
     if out.shape != shape:
         raise ValueError(f"out must have shape {list(shape)}; got {list(out.shape)}")
     if overlaps_itself(out):
@@ -323,42 +289,3 @@ def overlaps_itself(x: Spec) -> bool:
             return True
         reach += stride * (size - 1)
     return False
-
-
-def check_flag(arguments: dict[str, Any], name: str) -> bool:
-    value = arguments.get(name)
-    if value is not None and not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False; got {_shown(value)}")
-    return bool(value)
-
-
-def _number(arguments: dict[str, Any], name: str, default: float) -> float:
-    value = arguments.get(name, default)
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a Python number; got {_shown(value)}")
-    if not abs(float(value)) <= 1e30:
-        raise ValueError(f"{name} must be finite, and within ±1e30 since scores are float32; got {value}")
-    return float(value)
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _shared_offset(value: Any) -> int | None:
-    if value is None:
-        return None
-    if not _is_integer(value):
-        raise TypeError(f"q_offset must be an int, or a tensor with one for each sequence; got {_shown(value)}")
-    if abs(value) >= FAR // 2:
-        raise ValueError(f"q_offset must lie within ±2**60; got {value}")
-    return int(value)
-
-
-def _window(value: Any) -> tuple[int, int]:
-    if type(value) is not tuple or len(value) != 2 or not all(side is None or _is_integer(side) for side in value):
-        raise TypeError(f"window must be (left, right), each an int or None; got {_shown(value)}")
-    if any(side is not None and side < -1 for side in value):
-        raise ValueError(f"window's distances must be 0 or more, or -1 or None for unbounded; got {value}")
-    left, right = (FAR if side in (None, -1) else min(int(side), FAR) for side in value)
-    return left, right

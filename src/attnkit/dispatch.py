@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import check_flag, check_precision, wrong_sparsity, wrong_variant
 from .backend.base import Run
-from .checks import check_flag, check_precision, wrong_sparsity, wrong_variant
 from .forward_only import forward_only, needs_grad, recording
 from .hooks.tape import Tape, table_name
 from .problem import Result, Tensors

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .api import attention
-from .checks import MAX_DIM, wrong_variant
+from .arguments import wrong_variant
+from .checks import MAX_DIM
 from .variant import Variant
 
 if TYPE_CHECKING:

@@ -14,8 +14,7 @@ from torch import Tensor
 from .backend import BACKENDS
 from .backend.base import Backend, Run, Schedule
 from .backend.passes import between, with_passes
-from .backend.prediction import Choice, block_size, settled, with_prediction
-from .backend.prediction import choose as choose_blocks
+from .backend.prediction import block_size, settled, with_prediction
 from .backend.torch import plan_empty
 from .checks import OPTIONS, describe
 from .hardware import default_device
@@ -115,7 +114,7 @@ def look_up(cached: Callable[[tuple[Any, ...]], T], arguments: dict[str, Any]) -
         raise
 
 
-def _backend(problem: Problem) -> Backend:
+def backend_of(problem: Problem) -> Backend:
     choice = choose(problem)
     if choice.backend is None:
         able = [name for name, backend in BACKENDS.items() if backend.rejects(problem) is None]
@@ -129,7 +128,7 @@ def _backend(problem: Problem) -> Backend:
 @functools.lru_cache(maxsize=1024)
 def plan(key: tuple[Any, ...]) -> Run:
     problem = problem_of(key)
-    backend = _backend(problem)
+    backend = backend_of(problem)
     for name, theirs, *_ in key:
         if name == "plan_terms":
             _check_terms(json.loads(theirs), _terms(problem, backend))
@@ -153,30 +152,11 @@ def _stand_in(problem: Problem, tensors: Tensors, skipped: Tensor, result: Resul
     return merged if "out" in problem.outputs else out.copy_(merged), lse if "lse" in problem.specs else None
 
 
-@functools.lru_cache(maxsize=64)
-def preview(key: tuple[Any, ...]) -> Callable[[Tensors], Choice]:
-    """A call's prediction, without its attention."""
-    problem = problem_of(key)
-    if problem.prediction is None:
-        raise ValueError(f"this call is not predicted, but runs {problem.notes[0]}")
-    backend, inner = _backend(problem), between(problem)
-    before, pool = backend.passes(problem).before if problem.transformed else None, backend.pooling(inner)
-
-    def run(tensors: Tensors) -> Choice:
-        if before:
-            before(tensors)
-            tensors |= {name: tensors[f"new_{name}"] for name in problem.transformed}
-        pool(tensors)
-        return choose_blocks(inner, tensors)
-
-    return run
-
-
 @functools.lru_cache(maxsize=1024)
 def schedule(key: tuple[Any, ...]) -> tuple[Schedule, str]:
     """How to plan a paged step, and the terms on which a call may use that plan."""
     problem = problem_of(key)
-    backend = _backend(problem)
+    backend = backend_of(problem)
     idle = problem.empty or problem.sequences == 0
     return Schedule() if idle else backend.schedule(between(problem)), json.dumps(_terms(problem, backend))
 

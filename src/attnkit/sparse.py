@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +11,11 @@ import torch
 from torch import Tensor
 
 from .api import attention
+from .backend.passes import between
+from .backend.prediction import Choice, choose
 from .checks import check_names
-from .selection import look_up, preview
+from .problem import Tensors
+from .selection import backend_of, look_up, problem_of
 from .sparsity import Blocks, Predicted
 
 __all__ = ["Blocks", "Predicted", "calibrate", "kept", "predict"]
@@ -18,14 +23,33 @@ __all__ = ["Blocks", "Predicted", "calibrate", "kept", "predict"]
 HALVINGS = 7
 
 
+@functools.lru_cache(maxsize=64)
+def _preview(key: tuple[Any, ...]) -> Callable[[Tensors], Choice]:
+    """A call's prediction, without its attention."""
+    problem = problem_of(key)
+    if problem.prediction is None:
+        raise ValueError(f"this call is not predicted, but runs {problem.notes[0]}")
+    backend, inner = backend_of(problem), between(problem)
+    before, pool = backend.passes(problem).before if problem.transformed else None, backend.pooling(inner)
+
+    def run(tensors: Tensors) -> Choice:
+        if before:
+            before(tensors)
+            tensors |= {name: tensors[f"new_{name}"] for name in problem.transformed}
+        pool(tensors)
+        return choose(inner, tensors)
+
+    return run
+
+
 @torch._disable_dynamo
 @torch.no_grad()
-def _choice(q: Tensor, k: Tensor, sparsity: Predicted, options: dict[str, Any]) -> Any:
+def _choice(q: Tensor, k: Tensor, sparsity: Predicted, options: dict[str, Any]) -> Choice:
     if not isinstance(sparsity, Predicted):
         raise TypeError(f"sparsity must be an attnkit.sparse.Predicted; got {type(sparsity).__name__}")
     check_names(options.keys() - {"q_lens", "kv_lens"})
-    choose, tensors = look_up(preview, {**options, "q": q, "k": k, "v": k, "sparsity": replace(sparsity, always=True)})
-    return choose(tensors)
+    run, tensors = look_up(_preview, {**options, "q": q, "k": k, "v": k, "sparsity": replace(sparsity, always=True)})
+    return run(tensors)
 
 
 def predict(q: Tensor, k: Tensor, sparsity: Predicted, **options: Any) -> Blocks:

@@ -41,14 +41,18 @@ class Compiled(Backend):
     def lacks(self, problem: Problem, precision: str) -> str | None:
         """Why it does not run this problem at that precision."""
 
+    def gains_nothing(self, problem: Problem, precision: str) -> str | None:
+        """Why it would be no faster."""
+        return None if repays(problem, precision) else "the call is too small to repay making 8-bit copies"
+
     def precision(self, problem: Problem) -> tuple[str, str | None]:
-        reasons: list[str] = []
+        first = None
         for precision in ("fp8", "int8")[problem.allowed == "int8" :]:
-            reason = obstacle(problem) or self.lacks(problem, precision)
-            if reason is None and repays(problem, precision):
-                return precision, next(iter(reasons), None)
-            reasons.append(reason or "the call is too small to repay making 8-bit copies")
-        return "exact", reasons[0]
+            reason = obstacle(problem) or self.lacks(problem, precision) or self.gains_nothing(problem, precision)
+            if reason is None:
+                return precision, first
+            first = first or reason
+        return "exact", first
 
     def pooling(self, problem: Problem) -> Pass:
         from ..kernels.portable.pooling import pooling

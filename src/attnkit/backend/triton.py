@@ -38,6 +38,10 @@ class Triton(Compiled):
             return "this card has no product of float8_e4m3fn"
         return "FP8 weights need a softmax" if precision == "fp8" and not problem.hooks.softmax else None
 
+    def gains_nothing(self, problem: Problem, precision: str) -> str | None:
+        slow = "on sm90 its 8-bit kernels are no faster" if usable(problem.q.device).arch == 90 else None
+        return super().gains_nothing(problem, precision) or slow
+
     def plan(self, problem: Problem) -> Run:
         from ..kernels.portable.kernel import program
 

@@ -9,10 +9,12 @@ import torch
 from ...problem import Problem
 
 MAX_DIM = 128
-SAVED = {"int8": 0.2e-15, "fp8": 0.45e-15}
+SAVED = {"int8": 0.12e-15, "fp8": 0.33e-15}
 """Seconds for each FLOP, on an H100. Slower cards save more beside their memory's speed."""
 BYTE, LAUNCHES = 0.5e-12, 15e-6
 """Seconds that the pre-pass takes, with a margin."""
+KEPT = 0.25
+"""A guess at the share of sparse blocks, which only the device knows."""
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -30,7 +32,8 @@ def obstacle(problem: Problem) -> str | None:
 
 def repays(problem: Problem, precision: str) -> bool:
     copied = (problem.q, problem.k, problem.v)[: 2 + (precision == "fp8")]
-    return SAVED[precision] * problem.flops > LAUNCHES + BYTE * 3 * sum(math.prod(x.shape) for x in copied)
+    flops = problem.flops * (1 if problem.block_size is None else KEPT)
+    return SAVED[precision] * flops > LAUNCHES + BYTE * 3 * sum(math.prod(x.shape) for x in copied)
 
 
 def width(dim: int) -> int:

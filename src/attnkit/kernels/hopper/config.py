@@ -50,11 +50,8 @@ class Config:
     """Key tiles lie at multiples of their size, as 8-bit copies and sparse blocks do."""
     run: int = 1
     """The bits in a row of a lane's word that the mask hook cannot tell apart."""
-    turns: bool = True
-    """Consumers start their products in turn."""
     skips: bool = False
     """A step leaves out its P·V if all its weights are negligible."""
-    hi: int = 0
     code: Any = None
     """A variant's, which `kernel` fills in."""
 
@@ -174,10 +171,12 @@ def lists_too_large(problem: Problem) -> bool:
 
 def _coded(problem: Problem) -> Config:
     qk_parts, v_parts = (width(problem.q.shape[3]),), (width(problem.v.shape[3]),)
-    # As with exact weights, more warpgroups suit narrow heads. Sparse blocks have 128 rows.
-    tall = v_parts == (64,) and problem.hooks.mask is None
-    config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=True)
-    return replace(config, precision="fp8", whole_tiles=True, skips=problem.negligible > 0, stages=4, q_stages=2)
+    # Taller tiles read less from L2, which saves power. But sparse blocks have 128 rows, and with a wide V a third
+    # warpgroup has no registers to overlap its products, and spills at an edge.
+    narrow = v_parts == (64,)
+    tall = problem.hooks.mask is None and (narrow or not problem.banded)
+    config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=narrow or not tall, stages=4)
+    return replace(config, q_stages=1 + config.overlap, precision="fp8", whole_tiles=True, skips=problem.negligible > 0)
 
 
 def configure(problem: Problem) -> Config:
@@ -200,7 +199,7 @@ def _exponential(problem: Problem) -> Config:
     plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or each_pair or masked)
     if plain and max(dim, v_dim) <= 64 and not problem.banded:
         config = Config(qk_parts, v_parts, 4, 64, hold_q=False, overlap=False)
-    elif plain and max(dim, v_dim) == 96:
+    elif plain and (max(dim, v_dim) == 96 or (integers and not (problem.banded or tabulated))):
         config = Config(qk_parts, v_parts, 3, 64, hold_q=False, overlap=True)
     else:
         # Two warpgroups are faster with one product 128 wide than with one of 64 and one of 32.

@@ -45,68 +45,45 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def start_sums(state: State, team: Team) -> gl.tuple:
-    v, words = as_fp8(team.rings.v.parts[0]).index(slot(team.rings.v, state.n)), state.weights.words
-    return start_product(words, v), start_product(words, as_fp8(team.rings.eighths))
-
-
-@gluon.jit
-def end_sums(state: State, team: Team, started: gl.tuple, PENDING: gl.constexpr = 0) -> tuple[gl.tensor, gl.tensor]:
-    """The totals and sums with the last step's weights."""
+def added(state: State, team: Team, sums: gl.tensor, total: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The totals and sums with those of the last step's weights."""
     last = state.weights
-    sums, total = warpgroup_mma_wait(PENDING, deps=started)
-    release(team.rings.v, state.n)
-    # Not pure, or LLVM would put it off until the next scores need the product's registers.
+    # Not pure, or LLVM would put it off until the next scores have needed the product's registers.
     operands = [as_float(sums), per_row(last.gain * last.v_scale, state.sums)[:, None], state.sums]
     sums = gl.inline_asm_elementwise(FMA, "=r,r,r,r", operands, gl.float32, False, 1)
     total = gl.convert_layout(lane_sums(as_float(total)), state.total.type.layout, True)
-    return state.total + scale_rows((total,), last.gain)[0], sums
-
-
-@gluon.jit
-def settle(values: gl.tuple, team: Team) -> None:
-    """A use that never runs. Without one, ptxas puts some sums off until Q·K has needed their product's registers."""
+    total = state.total + scale_rows((total,), last.gain)[0]
+    # So would ptxas, but for this use, which never runs.
     if team.call.group < 0:
-        for i in gl.static_range(len(values)):
-            gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [values[i]], gl.int32, False, 1)
+        gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [total], gl.int32, False, 1)
+        gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [sums], gl.int32, False, 1)
+    return total, sums
 
 
 @gluon.jit
-def start_step(state: State, team: Team, tile: gl.tensor, config: gl.constexpr, LIVE: gl.constexpr) -> gl.tuple:
-    """This step's scores, and for `end_step` the totals and sums, or with overlap the products that are in flight."""
-    rings, n, rest = team.rings, state.n, (state.total, state.sums)
+def products(state: State, team: Team, tile: gl.tensor, config: gl.constexpr, LIVE: gl.constexpr) -> gl.tuple:
+    """This step's scores, and the totals and sums so far. With overlap, Q·K runs while those are added up."""
+    rings, n, total, sums = team.rings, state.n, state.total, state.sums
     q = (rings.q.parts[0].index(slot(rings.q, tile * config.warpgroups + team.group)),)
     wait_full(rings.v, n)
-    if not LIVE:
-        release(rings.v, n)
-    elif not config.overlap:
-        rest = end_sums(state, team, start_sums(state, team))
-        settle(rest, team)
-    wait_full(rings.k, n)
-    if config.turns:
+    if config.overlap:
+        wait_full(rings.k, n)
         take_turn(team.group)
-    if LIVE and config.hi:
-        rest = start_sums(state, team)
-    s = start_scores(q, rings.k, n)
-    if LIVE and config.overlap and not config.hi:
-        rest = start_sums(state, team)
-    if config.turns:
+    if LIVE:
+        sums = start_product(state.weights.words, as_fp8(rings.v.parts[0]).index(slot(rings.v, n)))
+        total = start_product(state.weights.words, as_fp8(rings.eighths))
+    if config.overlap:
+        s = start_scores(q, rings.k, n)
         pass_turn(team.group, config.warpgroups)
-    if LIVE and config.hi:
-        rest = end_sums(state, team, rest, 1)
-        settle(rest, team)
-    s = warpgroup_mma_wait(2 if LIVE and config.overlap and not config.hi else 0, deps=[s])
-    return gl.convert_layout(s, accumulator(config.keys), True), rest
-
-
-@gluon.jit
-def end_step(state: State, team: Team, rest: gl.tuple, config: gl.constexpr, LIVE: gl.constexpr) -> gl.tuple:
-    release(team.rings.k, state.n)
-    if LIVE and config.overlap and not config.hi:
-        # Already true, but it ends the basic block: otherwise ptxas lifts the next wait above the codes.
-        wait_full(team.rings.v, state.n)
-        rest = end_sums(state, team, rest)
-    return rest
+    if LIVE:
+        sums, total = warpgroup_mma_wait(1 if config.overlap else 0, deps=[sums, total])
+    release(rings.v, n)
+    if LIVE:
+        total, sums = added(state, team, sums, total)
+    if not config.overlap:
+        wait_full(rings.k, n)
+        s = start_scores(q, rings.k, n)
+    return gl.convert_layout(warpgroup_mma_wait(0, deps=[s]), accumulator(config.keys), True), total, sums
 
 
 @gluon.jit
@@ -131,12 +108,12 @@ def inner_step(
     state: State, q_scale: gl.tensor, team: Team, work: Work, at: gl.tuple, config: gl.constexpr, LIVE: gl.constexpr
 ) -> State:
     """`at` is the tile and the step."""
-    s, rest = start_step(state, team, at[0], config, LIVE)
+    s, total, sums = products(state, team, at[0], config, LIVE)
     following = header_of(team, work, at[1] + 1, config)
     top, each, unit = gl.max(s, 1), q_scale * state.header[0], team.call.scoring.unit
     codes = encode(s, top, each * unit)
     gain = weight(top.to(gl.float32) * each, state.reference, unit)
-    total, sums = end_step(state, team, rest, config, LIVE)
+    release(team.rings.k, state.n)
     weights = weights_of(packed(codes, config.v_parts[0]), gain, total, state, team, config)
     return State(weights, state.reference, total, sums, following, state.n + 1)
 
@@ -146,8 +123,8 @@ def edge_step(
     state: State, q_scale: gl.tensor, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr
 ) -> State:
     """It looks at each key, and moves the reference."""
-    s, rest = start_step(state, team, tile, config, True)
-    total, sums = end_step(state, team, rest, config, True)
+    s, total, sums = products(state, team, tile, config, True)
+    release(team.rings.k, state.n)
     work, unit, k_scale = read(team.rings.queue, tile), team.call.scoring.unit, state.header[0]
     following = header_of(team, work, step + 1, config)
     key, each = first_key(team.call, work, step, config.keys), q_scale * gl.abs(k_scale)
@@ -183,7 +160,7 @@ def finish_rows(
 def fp8_consumer(team: Team, config: gl.constexpr) -> None:
     WIDTH: gl.constexpr = config.v_parts[0]
     rings = team.rings
-    if config.turns and team.group == config.warpgroups - 1:
+    if config.overlap and team.group == config.warpgroups - 1:
         pass_turn(team.group, config.warpgroups)
     blank = zeros(config.keys)
     rows = gl.zeros([64], gl.float32, gl.SliceLayout(1, blank.type.layout))

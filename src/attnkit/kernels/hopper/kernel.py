@@ -40,7 +40,8 @@ from .scheduler import Order, order, scheduler
 from .work import QUEUE_SLOTS, WORDS
 
 _COPIES_OPERANDS = TorchVersion(triton.__version__) >= "3.9"
-"""From this release a product's register operand is copied first, so a Q held in registers would spill."""
+"""From this release a product's register operand is copied first, so a Q held in registers would spill, and
+so would a third warpgroup of FP8 weights."""
 
 
 def program(problem: Problem, target: Hardware, planned: Planned | None = None) -> Program:
@@ -48,6 +49,8 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     config, device = configure(problem), problem.q.device
     if _COPIES_OPERANDS:
         config = replace(config, hold_q=False)
+        if config.coded and not config.overlap:
+            config = replace(config, warpgroups=2, overlap=True, q_stages=2)
     batch, launches, scratch = survey(problem, target, (config.rows, config.keys), planned)
     size, q_size, heads, _ = problem.q.shape
     most_tiles = heads * (size * ceil_div(q_size, config.rows) + problem.sequences * problem.packed)

@@ -88,6 +88,8 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
         tile = (64 if widest <= 128 else 32, 32, 2, 4)
     elif widest > 128 or dim > WIDEST or gathers:
         tile = (64, 32, 3, 4)
+    elif fp8:
+        tile = (64, 128, 2, 4)
     elif not problem.packed and math.prod(problem.q.shape[:3]) <= 128 * target.processors:
         tile = (64, 64, 3, 4)
     elif rows <= SHORT_ROWS:
