@@ -104,6 +104,7 @@ class Launch:
             options["launch_pdl"] = True
         self.function, self.programs, self.arguments, self.target = function, programs, arguments, target
         self._leaves: list[Any] = []
+        self._compiled: Any = None
         self.identity = (compiler, function, self._describe(arguments), target, tuple(options.items()))
         """All that the compiled code depends on."""
 
@@ -122,10 +123,11 @@ class Launch:
             return f"*{TYPES[x.dtype]} {16 if x.aligned else 1}"
         return f"{x.type} {x.multiple if isinstance(x, Number) else 1}"
 
-    @functools.cached_property
+    @property
     def compiled(self) -> Any:
-        """This needs no GPU."""
-        return _compile(*self.identity)
+        """This needs no GPU. Before Python 3.12, `cached_property` would let only one thread compile at a time."""
+        self._compiled = self._compiled or _compile(*self.identity)
+        return self._compiled
 
     def fits(self) -> bool:
         return self.target.vendor == "interpreter" or self.compiled.metadata.shared <= self.target.shared_bytes

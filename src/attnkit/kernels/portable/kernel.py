@@ -48,7 +48,8 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     tensors = Tensors(
         **{name: view(*copy, hinted=True) for name, copy in eight.copies.items()},
         scales=eight.scales,
-        negligible=problem.negligible or None,
+        # AMD's compiler fails on the branch.
+        negligible=problem.negligible if problem.negligible and target.vendor != "hip" else None,
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         out=view("out", out, hinted=True),
         lse=view("lse", lse),
