@@ -17,6 +17,7 @@ from attnkit.bench.timing import Method, race
 from attnkit.hardware import default_device
 from attnkit.sparse import Predicted
 
+SEQUENCES = 4
 SHARES = (0.75, 0.5, 0.35, 0.25)
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "exact": [{}],
@@ -68,9 +69,9 @@ def perplexity(tokens: int) -> None:
     device, current = default_device(), {}
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = with_attention(AutoModelForCausalLM, SMOL, lambda *qkv: attnkit.attention(*qkv, **current), dtype)
-    ids, config = text(tokens).to(device), model.to(device).config
+    ids, config = text(SEQUENCES * tokens).view(SEQUENCES, -1).to(device), model.to(device).config
     heads = config.num_attention_heads, config.num_key_value_heads
-    q, k = (torch.empty(1, tokens, n, config.head_dim, dtype=dtype, device=device) for n in heads)
+    q, k = (torch.empty(SEQUENCES, tokens, n, config.head_dim, dtype=dtype, device=device) for n in heads)
     for name, options in each_setting(q, k, True):
         current.clear()
         current.update(options)
