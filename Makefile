@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/attnkit demo
 
 test: .venv/tritons
-	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Compiles kernels for a card that is not here, and prints what each takes as JSON lines.
 
-A program of its own, because the interpreter's flag breaks compilation: python compile_kernels.py KERNEL CARD
+A program of its own, because the interpreter's flag breaks compilation: python compile_kernels.py KERNEL CARD [HALF]
 """
 
 import json
@@ -173,9 +173,10 @@ def builder(family, card):
     return program
 
 
-def main(family, card):
+def main(family, card, half=None):
+    """`half` is 0 or 1, for every other problem."""
     program = builder(family, CARDS[card])
-    for name, each in PROBLEMS[family].items():
+    for name, each in list(PROBLEMS[family].items())[int(half or 0) :: 2 if half else 1]:
         if each.precision == "fp8" and not CARDS[card].has_fp8:
             each = replace(each, precision="int8")
         passes = (make(with_lse(each), CARDS[card]) for make in (vectors.before, vectors.after))

@@ -1,4 +1,4 @@
-"""Importing this makes Triton's interpreter four times as quick, and makes it round as a GPU does."""
+"""Importing this makes Triton's interpreter several times as quick, and makes it round as a GPU does."""
 
 import dataclasses
 
@@ -9,6 +9,7 @@ from triton.runtime import interpreter
 builder, patched = interpreter.interpreter_builder, set()
 patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
 convert, dot = interpreter._convert_float, builder.create_dot
+dtype_of, dtypes = interpreter._get_np_dtype, {}
 
 
 def patch_once(function):
@@ -34,7 +35,16 @@ def fp8_by_torch(data, source, target, rounding):
     return convert(data, source, target, rounding)
 
 
+def cached_dtype(kind):
+    """It would build its table of types for each look."""
+    key = str(kind.scalar)
+    if key not in dtypes:
+        dtypes[key] = dtype_of(kind)
+    return dtypes[key]
+
+
 # These checks for overflow are computed and never raised.
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 builder.create_dot, interpreter._patch_lang, interpreter._convert_float = wide_dot, patch_once, fp8_by_torch
+interpreter._get_np_dtype = cached_dtype
 interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)

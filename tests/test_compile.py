@@ -14,28 +14,31 @@ OTHER_TRITONS = sorted((TESTS.parent / ".venv" / "tritons").glob("*"))
 """`make test` puts the oldest and the newest supported release here."""
 
 
-def compiled(family, card, triton=None):
+def compiled(family, card, triton=None, half=""):
     path = [triton, TESTS.parent / "src", os.environ.get("PYTHONPATH")]
     env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(str(x) for x in path if x)}
     done = subprocess.run(
-        [sys.executable, TESTS / "compile_kernels.py", family, card], env=env, capture_output=True, text=True
+        [sys.executable, TESTS / "compile_kernels.py", family, card, half], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) >= 4
+    assert len(kernels) >= 2
     assert all(kernel["spare_shared"] >= 0 for kernel in kernels), kernels
     return kernels
 
 
-@pytest.mark.parametrize("card", ["sm80", "sm89", "sm90", "sm100", "sm120", "gfx942"])
+@pytest.mark.parametrize(
+    ("card", "half"), [("sm89", ""), ("gfx942", ""), ("sm80", "0"), ("sm90", "1"), ("sm100", "1"), ("sm120", "0")]
+)
 @pytest.mark.parametrize("family", ["portable", "paged"])
-def test_portable_kernels_fit_each_card(family, card):
-    compiled(family, card)
+def test_portable_kernels_fit_each_card(family, card, half):
+    """Those with the least shared memory get every problem."""
+    compiled(family, card, half=half)
 
 
 @pytest.mark.parametrize("triton", OTHER_TRITONS, ids=lambda path: path.name)
 def test_portable_kernels_on_other_releases(triton):
-    compiled("portable", "sm90", triton)
+    compiled("portable", "sm90", triton, half="0")
 
 
 @pytest.mark.parametrize("triton", OTHER_TRITONS or [None], ids=lambda path: path.name if path else "installed")

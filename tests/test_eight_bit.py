@@ -191,6 +191,16 @@ def test_many_tiles_in_a_graph_on_a_side_stream(eight, precision):
         assert_near(*replay(), q, k, v, precision, **options)
 
 
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@both
+def test_long_rows_with_holes_and_uneven_tiles(eight, precision):
+    q, k, v = eight.dense(700, 12345, batch=2, **SHAPE)
+    q[..., 0], k[:, ::1000, :, 0] = 1, -300
+    kept = torch.rand(2, 1, 1, 12345, device="cuda") < 0.999
+    dirty = [x.masked_fill(~kept.view(2, -1, 1, 1), math.nan) for x in (k, v)]
+    check(eight, q, k, v, precision, given=dirty, mask=kept)
+
+
 def test_only_a_call_that_gains_runs_in_8_bits(kernel):
     def precision(length, dim=128, **options):
         q = torch.empty(4, length, 8, dim, dtype=DTYPE, device="cuda")

@@ -1,4 +1,4 @@
-"""Tile sizes for the Hopper kernel. They depend on head dims and options, never on lengths."""
+"""Tile sizes for the Hopper kernel. They depend on head dims and options, and in FP8 on whether rows are long."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ..sizes import ceil_div
 
 SHARED_BYTES = 227 * 1024
 MAX_DIM = 256
+MANY_KEYS = 10240
+"""Enough to repay the slow edge steps of three FP8 warpgroups."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ def _coded(problem: Problem) -> Config:
     # Taller tiles read less from L2, which saves power. But sparse blocks have 128 rows, and with a wide V a third
     # warpgroup has no registers to overlap its products, and spills at an edge.
     narrow = v_parts == (64,)
-    tall = problem.hooks.mask is None and (narrow or not problem.banded)
+    tall = problem.hooks.mask is None and (narrow or (not problem.banded and problem.mean_lengths[1] >= MANY_KEYS))
     config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=narrow or not tall, stages=4)
     return replace(config, q_stages=1 + config.overlap, precision="fp8", whole_tiles=True, skips=problem.negligible > 0)
 
