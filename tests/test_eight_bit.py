@@ -116,7 +116,7 @@ def test_outliers_in_q_and_k(eight, precision, trouble):
         large[..., 5], small[..., 5] = 50 * large[..., 5], small[..., 5] / 50
     elif trouble == "k's token":
         # No query wants them, so the other keys of their tiles decide the result.
-        q[..., 0], k[:, ::100, :, 0] = 1, -3000
+        q[..., 0], k[:, ::100, :, 0] = 1, -1e9 if GPU else -6e4
     elif trouble == "q's token":
         q[:, 3] = k[:, 9].repeat_interleave(2, 1) * 1000
     else:

@@ -17,30 +17,23 @@ from .pipeline import reinterpret
 from .tiles import accumulator
 
 FMA = gl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
-HIDDEN = gl.constexpr(-0x30000000)
-ROUNDER = gl.constexpr(0x4B400000)
-"""The bits of 1.5 * 2^23, within 2^22 of which the floats are the integers."""
 TOP_CODE = gl.constexpr(126)
 """448. A mantissa is linear, so a code is worth up to 6% more than its logarithm says: this one, just the average."""
 
 
 @gluon.jit
 def encode(s: gl.tensor, top: gl.tensor, unit: gl.tensor) -> gl.tensor:
-    """The codes of integer scores, whose true values are `unit` times theirs.
+    """The codes of scores whose true values are `unit` times theirs. `top` is each row's greatest, and finite.
 
-    An integer below 2^24 has the bits of a float that is 2^-149 times as large, and so has the result. The gap to
-    HIDDEN reads as a huge float, and any negative result as a negative integer.
+    An integer below 2^24 has the bits of a float that is 2^-149 times as large. The multiply-add works on such floats,
+    and any negative result reads as a negative integer.
     """
-    operands = [top[:, None] - s, (unit * (-8 * LOG2E) - 1e-30)[:, None], gl.to_tensor(TOP_CODE)]
-    return gl.inline_asm_elementwise(FMA, "=r,r,r,r", operands, gl.int32, False, 1)
-
-
-@gluon.jit
-def times(s: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    """ROUNDER + s * factor, rounded, at four times the speed of a conversion."""
-    return gl.inline_asm_elementwise(
-        FMA, "=r,r,r,r", [s.to(gl.float32), factor, gl.to_tensor(ROUNDER)], gl.int32, False, 1
-    )
+    if s.dtype == gl.int32:
+        a, b = top[:, None] - s, (unit * (-8 * LOG2E))[:, None]
+    else:
+        # The least factor keeps -inf from meeting 0.
+        a, b = (s - top[:, None]) * (unit * (8 * LOG2E) + 1e-30)[:, None], gl.to_tensor(1)
+    return gl.inline_asm_elementwise(FMA, "=r,r,r,r", [a, b, gl.to_tensor(TOP_CODE)], gl.int32, False, 1)
 
 
 @gluon.jit

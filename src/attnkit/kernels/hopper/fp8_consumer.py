@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 from ..eight_bit.scales import FP8_MAX, V_SIZE, statistic
 from ..softmax import finite, weight
 from .arguments import Team
-from .codes import FMA, HIDDEN, ROUNDER, as_fp8, encode, packed, start_product, times
+from .codes import FMA, as_fp8, encode, packed, start_product
 from .epilogue import epilogue
 from .inputs import in_band, key_ratios, query_scales, tile_header, unmasked
 from .pipeline import pass_turn, release, slot, take_turn, wait_full
@@ -122,18 +122,19 @@ def inner_step(
 def edge_step(
     state: State, q_scale: gl.tensor, team: Team, tile: gl.tensor, step: gl.tensor, config: gl.constexpr
 ) -> State:
-    """It looks at each key, and moves the reference."""
+    """It looks at each key, in floats, and moves the reference."""
     s, total, sums = products(state, team, tile, config, True)
     release(team.rings.k, state.n)
     work, unit, k_scale = read(team.rings.queue, tile), team.call.scoring.unit, state.header[0]
     following = header_of(team, work, step + 1, config)
-    key, each = first_key(team.call, work, step, config.keys), q_scale * gl.abs(k_scale)
+    key, s, each = first_key(team.call, work, step, config.keys), s.to(gl.float32), q_scale * gl.abs(k_scale)
     if k_scale < 0:
-        s, each = times(s, 2 * key_ratios(team, work, key, config)), each / 2
-    s = hide(s, in_band(team, work, key, total) & unmasked(team, work, step, key, total, config, True), HIDDEN)
+        s *= key_ratios(team, work, key, config)
+    word = in_band(team, work, key, total) & unmasked(team, work, step, key, total, config, True)
+    s = hide(s, word, config.code.hidden)
     top = gl.max(s, 1)
-    words = packed(encode(s, top, each * unit), config.v_parts[0])
-    top = gl.where(top == HIDDEN, float("-inf"), (top - gl.where(k_scale < 0, ROUNDER, 0)).to(gl.float32) * each)
+    words = packed(encode(s, finite(top), each * unit), config.v_parts[0])
+    top = gl.where(top == float("-inf"), top, top * each)
     if step == 0:
         if tile > 0:
             finish_rows(state.reference, total, sums, team, tile - 1, config)
