@@ -145,7 +145,8 @@ def _stand_in(problem: Problem, tensors: Tensors, skipped: Tensor, result: Resul
     (rows, keys), q, (out, lse) = block_size(problem), tensors["q"], result
     arguments: dict[str, Any] = {x: tensors[f"pooled_{x}"][..., :-2].to(q.dtype).transpose(1, 2) for x in "kv"}
     arguments |= {"q": q, "q_lens": tensors.get("q_lens"), "scale": problem.scale, "softcap": problem.softcap}
-    run, own = look_up(plan, {**arguments, "sparsity": Blocks(skipped, (rows, 1)), "return_lse": True})
+    arguments |= {"sparsity": Blocks(skipped, (rows, 1)), "return_lse": True, "backend": problem.backend}
+    run, own = look_up(plan, arguments)
     rest, rest_lse = run(own)
     assert lse is not None and rest_lse is not None
     merged, lse = merge([(out, lse.float()), (rest, rest_lse + math.log(keys))])
