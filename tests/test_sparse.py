@@ -162,6 +162,13 @@ def test_calibration_meets_its_error_with_each_heads_own_setting(like):
     assert share[:, 0].max() < 0.4 and share[:, 1].min() > 0.9
 
 
+def test_a_prediction_is_read_whatever_dim_the_output_hook_needs(run):
+    (q, k, _), gain = clustered(run), run.randn(5)
+    variant = attnkit.Variant(output=lambda o, *_: o * gain)
+    want = sparse.predict(q, k, predicted(), backend=run.backend)
+    assert torch.equal(sparse.predict(q, k, predicted(), variant=variant, backend=run.backend).mask, want.mask)
+
+
 def test_what_cannot_be_predicted_runs_dense_and_says_so(run):
     q, k, v, offsets = run.packed([20, 30])
     for inputs, options, why in (

@@ -17,6 +17,7 @@ from .checks import check_names
 from .problem import Tensors
 from .selection import backend_of, look_up, problem_of
 from .sparsity import Blocks, Predicted
+from .variant import Variant
 
 __all__ = ["Blocks", "Predicted", "calibrate", "kept", "predict"]
 
@@ -48,6 +49,9 @@ def _choice(q: Tensor, k: Tensor, sparsity: Predicted, options: dict[str, Any]) 
     if not isinstance(sparsity, Predicted):
         raise TypeError(f"sparsity must be an attnkit.sparse.Predicted; got {type(sparsity).__name__}")
     check_names(options.keys() - {"q_lens", "kv_lens"})
+    if isinstance(variant := options.get("variant"), Variant):
+        # k stands in for v, whose dim the output hook may depend on.
+        options = {**options, "variant": replace(variant, output=None)}
     run, tensors = look_up(_preview, {**options, "q": q, "k": k, "v": k, "sparsity": replace(sparsity, always=True)})
     return run(tensors)
 
