@@ -132,7 +132,7 @@ class Problem:
     prediction: Prediction | None = None
     """If `blocks` is yet to be made."""
     notes: tuple[str, ...] = ()
-    """Why it runs at a higher precision, or more densely, than the caller allows."""
+    """Why it runs more densely than the caller allows."""
 
     @property
     def q(self) -> Spec:
@@ -242,6 +242,11 @@ class Problem:
         """Whether sparse blocks are all that the mask hook has, and line up with tiles."""
         alone = self.block_size is not None and self.hooks.mask is self.hooks.blocks
         return alone and all(side % TILE == 0 or side in (16, 32, 64) for side in self.block_size or ())
+
+    @property
+    def whole_tiles(self) -> bool:
+        """Whether key tiles must lie at multiples of their size, as 8-bit copies and sparse blocks do."""
+        return self.precision != "exact" or self.tiled_blocks
 
     @property
     def position_limit(self) -> int | None:

@@ -33,9 +33,8 @@ class Running(NamedTuple):
 
     def finish(self, softmax: bool = True) -> tuple[Tensor, Tensor]:
         """Without a softmax all references are 0, and a total says only whether its row saw a key."""
-        return (self.sums / (self.total if softmax else 1)).masked_fill_(
-            self.total == 0, 0
-        ), self.reference + self.total.log()
+        out = self.sums / (self.total if softmax else 1)
+        return out.masked_fill_(self.total == 0, 0), self.reference + self.total.log()
 
 
 def finite(reference: Tensor) -> Tensor:

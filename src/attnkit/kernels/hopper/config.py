@@ -49,7 +49,7 @@ class Config:
     """It only adds one that may fall without bound, so that far keys count for nothing."""
     precision: str = "exact"
     whole_tiles: bool = False
-    """Key tiles lie at multiples of their size, as 8-bit copies and sparse blocks do."""
+    """As in `Problem`."""
     run: int = 1
     """The bits in a row of a lane's word that the mask hook cannot tell apart."""
     skips: bool = False
@@ -178,11 +178,12 @@ def _coded(problem: Problem) -> Config:
     narrow = v_parts == (64,)
     tall = problem.hooks.mask is None and (narrow or (not problem.banded and problem.mean_lengths[1] >= MANY_KEYS))
     config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=narrow or not tall, stages=4)
-    return replace(config, q_stages=1 + config.overlap, precision="fp8", whole_tiles=True, skips=problem.negligible > 0)
+    return replace(config, q_stages=1 + config.overlap, precision="fp8", skips=problem.negligible > 0)
 
 
 def configure(problem: Problem) -> Config:
     config = _coded(problem) if problem.precision == "fp8" else _exponential(problem)
+    config = replace(config, whole_tiles=problem.whole_tiles)
     if problem.block_size and problem.tiled_blocks:
         return replace(config, run=math.gcd(problem.block_size[1], config.keys) // 4)
     return config
@@ -209,7 +210,7 @@ def _exponential(problem: Problem) -> Config:
         wide = v_dim > 128 or dim > 192
         crowded = wide or each_pair or tabulated or problem.pads_keys or (masked and problem.hooks.score is not None)
         config = Config(qk_parts, v_parts, 2, 64 if wide or each_pair else 128, hold_q=not crowded, overlap=True)
-    config = replace(config, precision=problem.precision, whole_tiles=integers or problem.tiled_blocks)
+    config = replace(config, precision=problem.precision)
     specs = problem.pairwise.values()
     if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):
         staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))

@@ -102,8 +102,7 @@ def survey(
     for name, words in sizes.items():
         batch = batch._replace(**{name: Pointer("tables", torch.int32, offset=used)})
         used += words
-    whole_tiles = problem.precision != "exact" or problem.tiled_blocks
-    align = TILE if whole_tiles else ALIGNED_KEYS if problem.pairwise_aligned else 1
+    align = TILE if problem.whole_tiles else ALIGNED_KEYS if problem.pairwise_aligned else 1
     arguments = (
         metadata(problem),
         batch,
