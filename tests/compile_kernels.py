@@ -148,10 +148,26 @@ def machine_code(kernel):
     }
 
 
+PROBLEMS["mending"] = {
+    "packed": problem(128, packed=True, causal=True, sinks=spec(8)),
+    "paged": paged(128, tokens=300, return_lse=True),
+    "padded": problem(256, kv_lens=spec(2, dtype=torch.int64)),
+    "masked": problem(64, dtype=FP32, bias=spec(2048, 2048, dtype=FP32), mask=KEY_MASK["mask"]),
+}
+
+
 def builder(family, card):
     """What makes a problem's program, after a check of the family's helper kernel."""
     if family == "hopper":
         from attnkit.kernels.hopper.kernel import program
+    elif family == "mending":
+        from attnkit.kernels.portable.mending import around
+
+        def program(problem, card):
+            before, after = around(problem, card, True, 512, True)
+            after.launches += before.launches
+            return after
+
     elif family == "portable":
         from attnkit.kernels.portable.kernel import program
         from attnkit.kernels.portable.merge import merging_pairs

@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
+from stand_ins import put_in_place  # noqa: E402
 
 from attnkit import selection  # noqa: E402
 from attnkit.backend import BACKENDS  # noqa: E402
@@ -24,6 +25,11 @@ if GPU:
     RUNNERS |= {name: (name, "cuda") for name in ("hopper", "triton", "torch")}
 else:
     RUNNERS |= {"triton-interpreter": ("triton", "cpu"), "torch-device-path": ("torch", "cpu")}
+OUTSIDE = [f"{name}-stand-in" for name in ("flash-attn", "fa3", "fa4", "aiter", "hpu")]
+if GPU:
+    OUTSIDE += ["fa", "fa3", "cudnn", "flashinfer", "xformers", *(name for name in BACKENDS if name.startswith("sage"))]
+else:
+    OUTSIDE += ["flashinfer-stand-in", "sage-stand-in"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +37,53 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=RUNNERS)
+def pytest_generate_tests(metafunc):
+    if "run" in metafunc.fixturenames:
+        outside = OUTSIDE if metafunc.definition.get_closest_marker("outside") else {}
+        metafunc.parametrize("run", [*RUNNERS, *outside], indirect=True)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Puts a library's stand-in in its place, and returns the runner of its back end."""
+
+    def install(name):
+        backend = put_in_place(monkeypatch, name)
+        monkeypatch.setattr(type(BACKENDS[backend]), "wrong_device", lambda self, device: None)
+        forget_plans()
+        return Runner(backend, "cuda" if GPU else "cpu", name=f"{name} stand-in")
+
+    yield install
+    forget_plans()
+
+
+def forget_plans():
+    selection.plan.cache_clear()
+    selection.schedule.cache_clear()
+
+
+def outside_runner(request):
+    if request.param.endswith("-stand-in"):
+        return request.getfixturevalue("stand_in")(request.param.removesuffix("-stand-in"))
+    if reason := BACKENDS[request.param].missing(torch.device("cuda", 0)):
+        pytest.skip(reason)
+    # The fa3-fwd wheel has no float16.
+    return Runner(request.param, "cuda", request.param, torch.bfloat16 if request.param == "fa3" else torch.float16)
+
+
+@pytest.fixture
 def run(request, monkeypatch):
-    """Each back end on each device that it has here."""
+    """Each back end on each device that it has here. A test that is marked `outside` also gets other libraries'."""
+    if request.param in OUTSIDE:
+        return outside_runner(request)
     if request.param == "torch-device-path":
         monkeypatch.setattr("attnkit.kernels.eager.spans.on_host", lambda problem: False)
     return Runner(*RUNNERS[request.param], name=request.param)
+
+
+@pytest.fixture(params=OUTSIDE)
+def library(request):
+    return outside_runner(request)
 
 
 @pytest.fixture(params=["hopper", "triton", "torch", "auto"])
@@ -68,8 +115,6 @@ def eager_to_share(monkeypatch):
     """Look for prefixes in caches of a test's size."""
     pytest.importorskip("triton")
     monkeypatch.setattr("attnkit.kernels.paged.config.SHARING_BYTES", 0)
-    for cached in (selection.plan, selection.schedule):
-        cached.cache_clear()
+    forget_plans()
     yield
-    for cached in (selection.plan, selection.schedule):
-        cached.cache_clear()
+    forget_plans()

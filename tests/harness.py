@@ -9,6 +9,7 @@ import torch
 from oracle import reference
 
 import attnkit
+from attnkit.backend import BACKENDS
 
 
 @dataclass
@@ -16,9 +17,14 @@ class Runner:
     backend: str
     device: str
     name: str
+    dtype: torch.dtype = torch.float16
 
-    def randn(self, *shape, dtype=torch.float16):
-        return torch.randn(shape, dtype=torch.float64).to(dtype).to(self.device)
+    @property
+    def lossy(self):
+        return self.backend.startswith("sage")
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape, dtype=torch.float64).to(dtype or self.dtype).to(self.device)
 
     def ints(self, values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=self.device)
@@ -26,7 +32,7 @@ class Runner:
     def offsets(self, lengths, dtype=torch.int32):
         return self.ints([0, *itertools.accumulate(lengths)], dtype)
 
-    def dense(self, q_len, kv_len, batch=1, heads=1, kv_heads=None, dim=64, v_dim=None, dtype=torch.float16):
+    def dense(self, q_len, kv_len, batch=1, heads=1, kv_heads=None, dim=64, v_dim=None, dtype=None):
         shapes = (q_len, heads, dim), (kv_len, kv_heads or heads, dim), (kv_len, kv_heads or heads, v_dim or dim)
         return [self.randn(batch, *shape, dtype=dtype) for shape in shapes]
 
@@ -41,12 +47,18 @@ class Runner:
         q, k, v = self.dense(q_len, kv_len, **shape)
         return q.zero_(), k, v.copy_(torch.arange(1, kv_len + 1)[:, None, None])
 
+    def settled(self, *arguments, **options):
+        """The call's options, with an LSE if there can be one. Skips the test if the back end refuses the call."""
+        for lse in (True, False)[not has_lse(options) :][: 1 + BACKENDS.get(self.backend, BACKENDS["torch"]).outside]:
+            tried = {"backend": self.backend, "return_lse": lse, **options}
+            explanation = attnkit.explain(*arguments, **tried)
+            if explanation.backend is not None:
+                return tried
+        pytest.skip(explanation.rejected[self.backend])
+
     def __call__(self, q, k, v, **options):
-        """(out, lse). Skips the test if the back end says that it cannot run the call."""
-        options = {"backend": self.backend, "return_lse": has_lse(options), **options}
-        explanation = attnkit.explain(q, k, v, **options)
-        if explanation.backend is None:
-            pytest.skip(explanation.rejected[self.backend])
+        """(out, lse)."""
+        options = self.settled(q, k, v, **options)
         return pair((attnkit.varlen_attention if "cu_seqlens_q" in options else attnkit.attention)(q, k, v, **options))
 
     def check(self, q, k, v, **options):
@@ -55,12 +67,23 @@ class Runner:
         # NaN in the output shows any row that is never written.
         out, lse = self(q, k, v, out=q.new_full((*q.shape[:-1], v.shape[-1]), math.nan), **options)
         assert all(map(same, inputs, before)), "an input changed"
-        assert_right(out, lse, q, k, v, **options)
+        self.assert_right(out, lse, q, k, v, **options)
         return out, lse
+
+    def assert_right(self, out, lse, q, k, v, **options):
+        """As closely as the back end promises."""
+        options = self.settled(q, k, v, **options)
+        if self.lossy and out.numel():
+            # Larger scores have larger errors.
+            slack = 1.5 * max(abs(options.get("scale") or 0) * q.shape[-1] ** 0.5, 1)
+            options["precision"] = attnkit.explain(q, k, v, **options).precision
+            assert_near(out, lse, q, k, v, slack=slack, **options)
+        else:
+            assert_right(out, lse, q, k, v, **options)
 
 
 def has_lse(options):
-    return getattr(options.get("variant"), "softmax", True)
+    return options.get("return_lse", getattr(options.get("variant"), "softmax", True))
 
 
 def pair(result):
@@ -81,7 +104,8 @@ def assert_right(out, lse, q, k, v, **options):
         return
     plain, plain_lse = reference(q, k, v, dtype=q.dtype, **options)
     size = want.abs().amax(-1)
-    roundings = 3 if q.dtype.itemsize == 2 else 24
+    # xFormers makes a float32 product of three TF32 ones.
+    roundings = 3 if q.dtype.itemsize == 2 else 48 if options.get("backend") == "xformers" else 24
     plain_error = (plain - want).abs().nan_to_num(0, 0, 0).amax(-1)
     # With few columns a row's size can cancel to almost nothing, so the typical row sets a floor.
     floor = size.mean() * (v.shape[-1] < 16) * (want_lse.mT > -math.inf)
@@ -104,8 +128,10 @@ def assert_near(out, lse, q, k, v, precision, slack=1, **options):
     allowed = slack * {"int8": 0.017, "fp8": 0.048}[precision]
     error, size = (out - want).norm(dim=-1), want.norm(dim=-1)
     assert out.dtype == q.dtype and not out[size == 0].any()
-    assert error.norm() <= allowed * size.norm(), f"{error.norm() / size.norm():.3g} over all"
-    wrong = ~(error <= 4 * allowed * torch.maximum(size, size.median()))
+    assert error.norm() <= allowed * size.norm() + torch.finfo(q.dtype).tiny, (
+        f"{error.norm() / size.norm():.3g} over all"
+    )
+    wrong = ~(error <= 4 * allowed * torch.maximum(size, size.median()) + torch.finfo(q.dtype).tiny)
     assert not wrong.any(), (
         f"{int(wrong.sum())} rows, first {wrong.nonzero()[0].tolist()}: {(error / size)[wrong][0]:.3g}"
     )
@@ -113,12 +139,12 @@ def assert_near(out, lse, q, k, v, precision, slack=1, **options):
         torch.testing.assert_close(lse.double(), want_lse, rtol=3e-3, atol=0.07 * slack)
 
 
-def assert_rows(result, values, counts=None):
+def assert_rows(result, values, counts=None, rounding=None):
     """For a ramp: each row's value, and how many keys it saw."""
     out, lse = result
     want = torch.tensor(values, dtype=torch.float64)[:, None, None].expand(out.shape)
-    torch.testing.assert_close(out.cpu().double(), want, rtol=torch.finfo(out.dtype).eps * 2, atol=0)
-    if counts is not None:
+    torch.testing.assert_close(out.cpu().double(), want, rtol=rounding or torch.finfo(out.dtype).eps * 2, atol=0)
+    if counts is not None and lse is not None:
         torch.testing.assert_close(lse.cpu(), torch.tensor(counts).float().log().expand(lse.shape), rtol=0, atol=1e-4)
 
 

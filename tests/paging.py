@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-import pytest
 import torch
-from harness import Runner, assert_right, has_lse, pair, same
+from harness import Runner, assert_right, pair, same
 
 import attnkit
 
@@ -54,10 +53,7 @@ class Step:
         return self.q, self.cache, self.table, self.lens
 
     def __call__(self, **options):
-        options = {"backend": self.run.backend, "return_lse": has_lse(options), **self.ragged, **options}
-        explanation = attnkit.explain(*self.arguments, **options)
-        if explanation.backend is None:
-            pytest.skip(explanation.rejected[self.run.backend])
+        options = self.run.settled(*self.arguments, **self.ragged | options)
         return pair(attnkit.paged_attention(*self.arguments, **options))
 
     def plan(self, **options):
@@ -97,7 +93,9 @@ class Step:
         before = [x.clone() for x in inputs]
         out, lse = self(out=self.q.new_full((*self.q.shape[:2], self.cache.value.shape[3]), math.nan), **options)
         assert all(map(same, inputs, before)), "an input changed"
-        self.assert_right(out, lse, **options)
+        self.assert_right(
+            out, lse, **options, return_lse=self.run.settled(*self.arguments, **self.ragged | options)["return_lse"]
+        )
         return out, lse
 
     def ramp(self):
@@ -117,10 +115,10 @@ class Step:
 
 def step(
     run, kv_lens, q_lens=None, tail=0, page_size=16, heads=4, kv_heads=1, dim=64, v_dim=None,
-    dtype=torch.float16, cache_dtype=None, layout="plain", fill=math.nan, spare_columns=1, **scales,
+    dtype=None, cache_dtype=None, layout="plain", fill=math.nan, spare_columns=1, **scales,
 ):  # fmt: skip
     counts = [-(-length // page_size) for length in kv_lens]
-    pages, cache_dtype = sum(counts) + 2, cache_dtype or dtype
+    pages, cache_dtype = sum(counts) + 2, cache_dtype or dtype or run.dtype
 
     def make(*shape):
         return bits(torch.tensor(fill).to(cache_dtype)).to(run.device).repeat(shape).view(cache_dtype)

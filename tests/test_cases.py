@@ -7,6 +7,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+pytestmark = pytest.mark.outside
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GROUPED = {"batch": 2, "heads": 4, "kv_heads": 2}
 

@@ -36,6 +36,11 @@ def test_portable_kernels_fit_each_card(family, card, half):
     compiled(family, card, half=half)
 
 
+@pytest.mark.parametrize(("card", "half"), [("sm89", "0"), ("gfx942", "1")])
+def test_the_kernels_around_outside_libraries(card, half):
+    compiled("mending", card, OTHER_TRITONS[int(half)] if OTHER_TRITONS else None, half)
+
+
 @pytest.mark.parametrize("triton", OTHER_TRITONS, ids=lambda path: path.name)
 def test_portable_kernels_on_other_releases(triton):
     compiled("portable", "sm90", triton, half="0")

@@ -52,7 +52,7 @@ LENS = torch.tensor([1, 2])
         ({"out": torch.zeros(2, 3, 4, 9)}, ValueError, r"out must have shape \[2, 3, 4, 8\]"),
         ({"out": Q.half()}, TypeError, "out must have dtype torch.float32"),
         ({"out": torch.zeros(8).expand(2, 3, 4, 8)}, ValueError, "must not overlap"),
-        ({"backend": "flash"}, ValueError, "one of 'auto', 'hopper', 'triton', 'torch'; got 'flash'"),
+        ({"backend": "flash"}, ValueError, "one of 'auto', 'hopper', .*'triton', 'torch', .*; got 'flash'"),
         ({"backend": "hopper"}, ValueError, "cannot run this call: needs a Hopper GPU.*Use backend='auto' or"),
     ],
 )

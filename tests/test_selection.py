@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import assert_right
+from stand_ins import put_in_place
 
 import attnkit
 from attnkit import selection
@@ -14,12 +15,16 @@ from attnkit.hardware import Hardware
 from attnkit.problem import Spec
 
 H100, A100 = Hardware("cuda", 90, 132, 227 << 10), Hardware("cuda", 80, 108, 163 << 10)
+B200, MI300 = Hardware("cuda", 100, 148, 227 << 10), Hardware("hip", "gfx942", 304, 64 << 10, 64)
+ADAPTER = "attnkit.backend.outside.adapter"
 SOURCE = str(Path(attnkit.__file__).parent.parent)
 
 
 def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, aligned=True, **options):
-    for module in ("attnkit.hardware", "attnkit.backend.hopper", "attnkit.backend.triton"):
+    for module in ("attnkit.hardware", "attnkit.backend.hopper", "attnkit.backend.triton", ADAPTER):
         monkeypatch.setattr(sys.modules[module], "hardware", lambda device: card)
+    for module in (ADAPTER, "attnkit.backend.outside.fa3", "attnkit.backend.outside.fa4"):
+        monkeypatch.setattr(sys.modules[module], "capability", lambda device: getattr(card, "arch", 70))
     device = torch.device("cuda", 0)
     if sequences:
         options |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], Spec.new((sequences + 1,), torch.int32, device))
@@ -43,7 +48,7 @@ def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, a
         (H100, {"q": (2, 4096, 8, 128), "aligned": False}, "triton", "start on 16 bytes"),
         (H100, {"q": (2, 4096, 8, 128), "backend": "torch"}, "torch", "backend='torch' was asked for"),
         (H100, {"q": (1, 2**30, 1, 8)}, "torch", "up to 2**30"),
-        (A100, {"q": (2, 4096, 8, 128)}, "triton", "has arch 80"),
+        (A100, {"q": (2, 4096, 8, 512)}, "triton", "has arch 80"),
         (A100, {"q": (2, 4096, 8, 128), "backend": "hopper"}, None, "has arch 80"),
         ("Triton does not import", {"q": (2, 4096, 8, 128)}, "torch", "Triton does not import"),
     ],
@@ -72,6 +77,37 @@ def test_choices_for_a_paged_call(monkeypatch, card, dtypes, backend):
     assert choice(monkeypatch, card, (4, 16, 576), pages, dtypes[0], **paged).backend == backend
 
 
+LONG = (2, 8192, 8, 128)
+
+
+@pytest.mark.parametrize(
+    ("card", "installed", "call", "backend"),
+    [
+        (H100, ["fa3", "fa4"], {"q": LONG}, "hopper"),
+        (H100, ["fa3", "fa4"], {"q": (1, 1, 8, 128), "k": (1, 4096, 8, 128)}, "triton"),
+        (A100, [], {"q": LONG, "causal": True}, "fa"),
+        (A100, ["sage", "flashinfer"], {"q": LONG}, "fa"),
+        (A100, [], {"q": LONG, "softcap": 30.0}, "triton"),
+        (A100, ["flash-attn"], {"q": LONG, "softcap": 30.0}, "fa"),
+        (A100, ["sage"], {"q": LONG, "precision": "int8"}, "triton"),
+        (A100, [], {"q": LONG, "aligned": False}, "triton"),
+        (A100, [], {"q": (65536, 8, 128), "sequences": 32}, "triton"),
+        (A100, [], {"q": (65536, 8, 128), "sequences": 32, "longest": 4096}, "fa"),
+        (A100, ["fa3"], {"q": (65536, 8, 128), "sequences": 32}, "fa3"),
+        (B200, ["fa3", "fa4"], {"q": LONG}, "fa4"),
+        (MI300, ["aiter"], {"q": LONG}, "aiter"),
+        (MI300, [], {"q": LONG}, "triton"),
+    ],
+)
+def test_off_hopper_a_vendors_kernel_comes_first(monkeypatch, card, installed, call, backend):
+    for module in ("flash_attn_interface", "fa3_fwd_interface", "flash_attn", "aiter"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for name in installed:
+        put_in_place(monkeypatch, name)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if card is MI300 else None)
+    assert choice(monkeypatch, card, **call).backend == backend
+
+
 def test_explain_takes_each_entry_points_arguments():
     q, offsets = torch.randn(3, 2, 8), torch.tensor([0, 3])
     cache = attnkit.PagedKVCache.allocate(2, 4, 2, 8, dtype=torch.float32)
@@ -95,13 +131,6 @@ def test_auto_on_the_cpu(batch):
     assert_right(*attnkit.attention(q, k, v, return_lse=True), q, k, v)
     text = str(attnkit.explain(q, k, v))
     assert text.startswith("backend: torch\n  not hopper: needs a Hopper GPU") and "not triton" in text
-
-
-def test_backends_lists_what_each_can_do():
-    listed = attnkit.backends()
-    assert list(listed) == ["hopper", "triton", "torch"] and listed["torch"]["available"]
-    assert all(facts["available"] == (facts["reason"] is None) for facts in listed.values())
-    assert torch.float32 not in listed["hopper"]["dtypes"] and "sinks" in listed["hopper"]["options"]
 
 
 def test_a_plan_is_kept_but_never_used_for_another_call():

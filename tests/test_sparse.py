@@ -60,6 +60,13 @@ def test_axes_broadcast_and_rows_may_be_empty(run):
     assert_rows(run(*run.ramp(2, 0), sparsity=Blocks(by_key[:0], 128)), [0, 0], [0, 0])
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True}], ids=str)
+def test_a_small_call_masks_its_blocks(run, options):
+    q, k, v = run.dense(140, 300, batch=1 + GPU, heads=2, kv_heads=1, dtype=DTYPE)
+    kept = torch.tensor([[[1, 0, 1], [0, 0, 0]], [[0, 1, 1], [1, 1, 0]]], device=run.device) > 0
+    run.check(q, k, v, sparsity=Blocks(kept), mask=torch.arange(300, device=run.device) > 20, **options)
+
+
 def test_blocks_that_are_left_out_are_not_read(kernel):
     q, k, v = kernel.dense(1024, 4096, heads=2, dim=128, dtype=DTYPE)
     kept = torch.rand(2, 1, 32, device="cuda") < 0.5
@@ -141,11 +148,15 @@ def test_a_stand_in_is_exact_for_blocks_of_equal_keys(run):
 @pytest.mark.parametrize("precision", ["exact", "fp8"])
 def test_negligible_tiles_are_skipped(eight, precision):
     """Values that would show however little they weighed stand for the work that is saved."""
-    if eight.backend == "hopper" and precision == "exact":
-        pytest.skip("its exact loop has no maximum to judge a tile by")
     q, k, v = eight.dense(256 if GPU else 32, 1024, dim=128, dtype=DTYPE)
     q[..., 0], k[:, 384:640, :, 0] = 4, -90
     options = {"precision": precision, "sparsity": Predicted(1, negligible=1e-4, always=True)}
+    for backend in (eight.backend, "torch"):
+        # Hopper's exact loop has no maximum to judge a tile by.
+        skips = backend == "triton" or (backend, precision) == ("hopper", "fp8")
+        assert skips != ("negligible does nothing" in str(attnkit.explain(q, k, v, backend=backend, **options)))
+    if eight.backend == "hopper" and precision == "exact":
+        return
     out, lse = eight(q, k, v.index_fill(1, torch.arange(384, 640, device=eight.device), math.nan), **options)
     assert_near(out, lse, q, k, v, "fp8", slack=1.5)
 

@@ -3,17 +3,21 @@
 from . import sparse, variants
 from .allocator import OutOfPages, PageAllocator
 from .api import attention, explain, paged_attention, plan, varlen_attention
+from .backend.outside.external import External
 from .cache import PagedKVCache
 from .drawing import draw
+from .flash_style import select_backend
 from .options import Options
 from .partial import merge
 from .planning import Plan
+from .registry import register_backend, use_backend
 from .selection import Explanation, backends
 from .variant import Variant
 
 __version__ = "0.1.0"
 __all__ = [
     "Explanation",
+    "External",
     "Options",
     "OutOfPages",
     "PageAllocator",
@@ -27,7 +31,10 @@ __all__ = [
     "merge",
     "paged_attention",
     "plan",
+    "register_backend",
+    "select_backend",
     "sparse",
+    "use_backend",
     "variants",
     "varlen_attention",
 ]

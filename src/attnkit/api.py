@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from numbers import Integral
+from types import NoneType
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def varlen_attention(
         v: `[kv_tokens, kv_heads, v_dim]`.
         cu_seqlens_q: `[sequences + 1]` offsets into q, from 0. Rows past the last one give 0.
         cu_seqlens_k: Likewise into k and v.
-        max_seqlen_q: A hint, as FlashAttention takes. The kernels read the true lengths on the device.
+        max_seqlen_q: A hint, which some libraries' back ends are faster with. A wrong one changes no result.
         max_seqlen_k: Likewise.
         options: See `Options`.
 
@@ -74,10 +75,11 @@ def varlen_attention(
     """
     # The checks of a packed batch have a better message for these two.
     check_names([name for name in options if name not in ("q_lens", "kv_lens")])
-    _check_hints(max_seqlen_q, max_seqlen_k)
+    longest = _longest(max_seqlen_q, max_seqlen_k)
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a torch.Tensor; got None (dense batches go to attention)")
-    return dispatch({"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, **options})
+    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "longest": longest}
+    return dispatch({"q": q, "k": k, "v": v, **offsets, **options})
 
 
 def paged_attention(
@@ -134,8 +136,8 @@ def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest:
     else:
         arguments |= dict(zip(_PACKED[: len(rest)], rest, strict=True))
         check_names(arguments.keys() - {"q_lens", "kv_lens", *_PACKED})
-        _check_hints(arguments.pop("max_seqlen_q", None), arguments.pop("max_seqlen_k", None))
-        arguments |= {"q": q, "k": k, "v": v}
+        longest = _longest(arguments.pop("max_seqlen_q", None), arguments.pop("max_seqlen_k", None))
+        arguments |= {"q": q, "k": k, "v": v, "longest": longest}
     return choose(problem_of(signature(arguments)[0]))
 
 
@@ -163,7 +165,11 @@ def _paged(
     return options
 
 
-def _check_hints(max_seqlen_q: object, max_seqlen_k: object) -> None:
+def _longest(max_seqlen_q: Any, max_seqlen_k: object) -> Any:
+    """The hint for queries, unless the host would have to wait for it."""
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if hint is not None and not isinstance(hint, (int, torch.SymInt, Tensor, Integral)):
             raise TypeError(f"{name} must be an int or None; got {type(hint).__name__} {hint!r:.60}")
+    if isinstance(max_seqlen_q, Tensor):
+        return None
+    return max_seqlen_q if isinstance(max_seqlen_q, (int, torch.SymInt, NoneType)) else int(max_seqlen_q)

@@ -99,6 +99,8 @@ def describe(arguments: dict[str, Any]) -> Problem:
         latent=arguments.get("aliased", False) and starts(v, k),
         hooks=hooks,
         allowed=check_precision(arguments),
+        strict="precision" in arguments,
+        longest=arguments.get("longest"),
         block_size=block_size,
         prediction=prediction,
     )

@@ -12,8 +12,12 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
+from rich.text import Text
 
 from . import __version__
+from .backend import BACKENDS
+from .backend.outside.adapter import COMMON_OPTIONS
+from .bench.adapted import ADAPTED, Adapted
 from .bench.hooked import HOOKED
 from .bench.lossy import LOSSY
 from .bench.measure import OURS, AnyWorkload, Measurement, measure, measure_any
@@ -21,10 +25,11 @@ from .bench.peers import sdpa
 from .bench.serving import STEPS, Step
 from .bench.timing import Method
 from .bench.workloads import SHAPES, Workload
+from .checks import OPTIONS
 from .hardware import default_device
 from .selection import backends
 
-SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY}
+SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY, **ADAPTED}
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -37,14 +42,28 @@ def machine(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def info(_: argparse.Namespace, console: Console) -> None:
+def info(args: argparse.Namespace, console: Console) -> None:
+    if args.markdown:
+        return print(support_table())
     for name, value in machine(default_device()).items():
         console.print(f"{name}: {value}")
-    table = Table("back end", "what it is", "dtypes", "head dims", "here")
+    table = Table("back end", "what it is", "here")
+    for name, facts in backends().items():
+        table.add_row(name, facts["summary"], Text(facts["reason"] or "available"))
+    console.print(table)
+
+
+def support_table() -> str:
+    """What each back end declares, in Markdown."""
+    rows = [["Name", "What it is", "Types", "Dims to", "Layouts", "Options", "Has run on"], ["---"] * 7]
     for name, facts in backends().items():
         dtypes = ", ".join(str(dtype).removeprefix("torch.") for dtype in facts["dtypes"])
-        table.add_row(name, facts["summary"], dtypes, f"to {facts['max_dim']}", facts["reason"] or "available")
-    console.print(table)
+        own = ", ".join(option for option in facts["options"] if option not in COMMON_OPTIONS)
+        options, ran_on = "all" if facts["options"] == OPTIONS else own or "none", facts["ran_on"] or "**never run**"
+        rows.append(
+            [f"`{name}`", facts["summary"], dtypes, facts["max_dim"], ", ".join(facts["layouts"]), options, ran_on]
+        )
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
 def demo(_: argparse.Namespace, console: Console) -> None:
@@ -95,14 +114,17 @@ def bench(args: argparse.Namespace, console: Console) -> None:
     console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
 
 
+def _runs(workload: AnyWorkload, device: torch.device) -> bool:
+    return not (isinstance(workload, Adapted) and BACKENDS[workload.backend].missing(device))
+
+
 def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequence[AnyWorkload]]:
     if unknown := [name for name in args.suites if name not in SUITES]:
         raise ValueError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
     shape = {name: value for name in _SHAPE if (value := getattr(args, name)) is not None}
     if not (shape or args.page_size):
-        return {
-            name: SUITES[name] for name in args.suites or (["long", "packed"] if device.type == "cuda" else ["cpu"])
-        }
+        names = args.suites or (["long", "packed"] if device.type == "cuda" else ["cpu"])
+        return {name: [workload for workload in SUITES[name] if _runs(workload, device)] for name in names}
     if args.suites or "seq" not in shape:
         raise ValueError("a shape of your own needs --seq, and no suite's name")
     if args.page_size:
@@ -141,7 +163,9 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(required=True, metavar="command")
     commands.add_parser("demo", help="run a packed batch, check it and time it").set_defaults(run=demo)
-    commands.add_parser("info", help="show versions, the device and the back ends").set_defaults(run=info)
+    sub = commands.add_parser("info", help="show versions, the device and the back ends")
+    sub.set_defaults(run=info)
+    sub.add_argument("--markdown", action="store_true", help="print only what each back end declares, as a table")
     sub = commands.add_parser("bench", help="time attnkit beside every peer that is installed")
     sub.set_defaults(run=bench)
     sub.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: long and packed, or cpu)")

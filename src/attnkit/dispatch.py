@@ -25,7 +25,7 @@ _SCHEMA = (
     "SymInt? q_offset, SymInt[]? window, float? scale, float? softcap, bool causal, bool batch_invariant, "
     "str? plan_terms, bool return_lse, str backend, "
     "str? variant=None, SymInt[]? integers=None, float[]? floats=None, Tensor[]? tables=None, "
-    "str? precision=None, float[]? sparse=None, Tensor? blocks=None, Tensor? amounts=None"
+    "str? precision=None, float[]? sparse=None, Tensor? blocks=None, Tensor? amounts=None, SymInt? longest=None"
 )
 """Exported programs hold calls of this form, so a new operand goes at the end and has a default."""
 _OPERANDS = [operand.split()[1].removesuffix("=None") for operand in _SCHEMA.split(", ")]
@@ -93,7 +93,8 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
         return_lse,
         "auto" if get("backend") is None else get("backend"),
     )
-    out, lse = _with_variant(operands, get("variant"), (check_precision(arguments), *_sparse(get("sparsity"))))
+    precision = None if get("precision") is None else check_precision(arguments)
+    out, lse = _with_variant(operands, get("variant"), (precision, *_sparse(get("sparsity")), get("longest")))
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
             raise ValueError("out must have the output's shape, and q's dtype and device")
@@ -105,7 +106,7 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
 
 def _sparse(sparsity: Any) -> tuple[Any, ...]:
     if sparsity is None:
-        return ()
+        return None, None, None
     if not isinstance(sparsity, (Blocks, Predicted)):
         raise wrong_sparsity(sparsity)
     given = sparsity.arguments

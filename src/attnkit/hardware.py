@@ -24,6 +24,11 @@ class Hardware(NamedTuple):
         return self.arch in ("", "gfx950") or (isinstance(self.arch, int) and self.arch >= 89)
 
     @property
+    def branches(self) -> bool:
+        """Whether a loop may branch around a product. AMD's compiler fails on that."""
+        return self.vendor != "hip"
+
+    @property
     def chains(self) -> bool:
         """Whether a kernel can start before the one ahead of it ends: see `kernels.chaining`."""
         return isinstance(self.arch, int) and self.arch >= 90

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +63,11 @@ class Spec(NamedTuple):
         return self.arranged(0 if len(self.shape) == 3 else None, -1, -2, None)
 
     @property
+    def flat(self) -> bool:
+        """Whether the first two axes can be viewed as one."""
+        return min(self.shape[:2]) == 1 or self.strides[0] == self.shape[1] * self.strides[1]
+
+    @property
     def vectorized(self) -> bool:
         """Whether each row of the last axis is contiguous and starts on 16 bytes."""
         whole = math.gcd(*self.strides[:-1]) * self.dtype.itemsize % 16 == 0
@@ -114,7 +119,8 @@ class Problem:
     """How far past it: 0 when causal."""
     q_offset: int | None
     """None for the default, and when a tensor gives the offsets."""
-    backend: str
+    backend: Any
+    """A name, or a back end that holds a processor."""
     invariant: bool
     """Whether a sequence's bits must not depend on its batch mates."""
     latent: bool
@@ -126,6 +132,10 @@ class Problem:
     """
     allowed: str = "exact"
     """The lowest precision that the caller allows."""
+    strict: bool = False
+    """Whether the caller said so. Otherwise naming a lossy back end is leave enough."""
+    longest: int | None = None
+    """From `max_seqlen_q`, which may be wrong."""
     precision: str = "exact"
     """The one that the back end uses."""
     block_size: tuple[int, int] | None = None
@@ -187,9 +197,14 @@ class Problem:
         return bool(aligned) and all(aligned) and not self.invariant
 
     @property
+    def ragged(self) -> bool:
+        """Whether a tensor gives the sequences' lengths."""
+        return bool(self.specs.keys() & {"cu_seqlens_q", "q_lens", "kv_lens"})
+
+    @property
     def has_lengths(self) -> bool:
         """Whether a tensor gives lengths or offsets."""
-        return bool(self.specs.keys() & {"cu_seqlens_q", "q_lens", "kv_lens", "q_offset"})
+        return self.ragged or "q_offset" in self.specs
 
     @property
     def uniform(self) -> bool:

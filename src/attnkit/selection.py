@@ -12,15 +12,18 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .backend import BACKENDS
-from .backend.base import Backend, Run, Schedule
+from .backend.base import Backend, Run, Schedule, current
+from .backend.outside.libraries import Unavailable
 from .backend.passes import between, with_passes
 from .backend.prediction import block_size, settled, with_prediction
 from .backend.torch import plan_empty
-from .checks import OPTIONS, describe
+from .checks import describe
 from .hardware import default_device
 from .hooks.tape import table_name
+from .kernels.sizes import power_of_two
 from .partial import merge
 from .problem import FAR, Problem, Result, Spec, Tensors
+from .registry import everything, find
 from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
 
@@ -38,31 +41,39 @@ class Explanation:
     """Why the call runs at a higher precision, or more densely, than it allows."""
 
     def __str__(self) -> str:
-        reasons = (f"  not {name}: {reason}" for name, reason in self.rejected.items())
+        names: dict[str, list[str]] = {}
+        for name, reason in self.rejected.items():
+            names.setdefault(reason, []).append(name)
+        reasons = (f"  not {', '.join(alike)}: {reason}" for reason, alike in names.items())
         return "\n".join([f"backend: {self.backend}", *reasons, f"precision: {self.precision}", *self.notes])
 
 
-def choose(problem: Problem) -> Explanation:
-    asked = problem.backend
-    if not isinstance(asked, str) or (asked != "auto" and asked not in BACKENDS):
-        raise ValueError(f"backend must be one of {', '.join(map(repr, ['auto', *BACKENDS]))}; got {asked!r}")
-    chosen, rejected = None, {}
-    for name, backend in BACKENDS.items():
-        reason = backend.rejects(problem)
-        if reason is None and asked == "auto":
-            reason = f"{chosen} ranks higher" if chosen else backend.defers(problem)
-        elif reason is None and asked != name:
-            reason = f"backend={asked!r} was asked for"
-        if reason is None:
-            chosen = name
+def _ranked(problem: Problem) -> tuple[Backend | None, dict[str, str]]:
+    """The back end, and why not each other one. An outside one is not imported unless it might be chosen."""
+    asked, rejected = find(problem.backend), {}
+    chosen: Backend | None = None
+    for name, backend in (BACKENDS | ({asked.name: asked} if asked else {})).items():
+        if asked and backend is not asked:
+            passed: str | None = f"backend={asked.name!r} was asked for"
         else:
+            passed = None if asked else backend.unwanted(problem) or (f"{chosen.name} ranks higher" if chosen else None)
+        reason = passed if passed and backend.outside else backend.rejects(problem) or passed
+        if reason := reason or (None if asked else backend.defers(problem)):
             rejected[name] = reason
-    if chosen is None or problem.allowed == "exact":
-        return Explanation(chosen, rejected, notes=problem.notes)
-    precision, reason = BACKENDS[chosen].precision(problem)
-    return Explanation(
-        chosen, rejected, precision, (*[f"not {problem.allowed}: {reason}"] * bool(reason), *problem.notes)
-    )
+        else:
+            chosen = backend
+    return chosen, rejected
+
+
+def choose(problem: Problem) -> Explanation:
+    chosen, rejected = _ranked(problem)
+    if chosen is None:
+        return Explanation(None, rejected, notes=problem.notes)
+    precision, reason = chosen.precision(problem)
+    notes = [f"not {problem.allowed}: {reason}"] * bool(reason and problem.allowed != "exact")
+    if problem.negligible and not chosen.skips(replace(problem, precision=precision)):
+        notes.append(f"no P·V is skipped: {chosen.name} has no such check here, so negligible does nothing")
+    return Explanation(chosen.name, rejected, precision, (*notes, *problem.notes))
 
 
 def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
@@ -73,6 +84,11 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
         arguments = _with_tape(arguments)
     if isinstance(sparsity := arguments.get("sparsity"), (Blocks, Predicted)):
         arguments = {**arguments, "sparsity": None, **sparsity.arguments}
+    if (backend := current.get()) != "auto" and arguments.get("backend") in (None, "auto"):
+        arguments = {**arguments, "backend": backend}
+    if (longest := arguments.get("longest")) is not None:
+        # Each value would be a plan of its own.
+        arguments = {**arguments, "longest": power_of_two(longest) if longest > 0 else None}
     for name, x in arguments.items():
         if x is None:
             continue
@@ -115,14 +131,16 @@ def look_up(cached: Callable[[tuple[Any, ...]], T], arguments: dict[str, Any]) -
 
 
 def backend_of(problem: Problem) -> Backend:
-    choice = choose(problem)
-    if choice.backend is None:
-        able = [name for name, backend in BACKENDS.items() if backend.rejects(problem) is None]
-        raise ValueError(
-            f"backend={problem.backend!r} cannot run this call: {choice.rejected[problem.backend]}. "
+    chosen, rejected = _ranked(problem)
+    if chosen is None:
+        asked = find(problem.backend)
+        assert asked is not None, "the torch back end takes what no other does"
+        able = [name for name, backend in BACKENDS.items() if not (backend.outside or backend.rejects(problem))]
+        raise (Unavailable if asked.absent() else ValueError)(
+            f"backend={asked.name!r} cannot run this call: {rejected[asked.name]}. "
             f"Use backend={' or '.join(map(repr, ['auto', *able]))}"
         )
-    return BACKENDS[choice.backend]
+    return chosen
 
 
 @functools.lru_cache(maxsize=1024)
@@ -199,8 +217,9 @@ def backends() -> dict[str, dict[str, Any]]:
             "summary": backend.summary,
             "dtypes": backend.dtypes,
             "max_dim": backend.max_dim,
-            "layouts": ("dense", "packed", "paged"),
-            "options": OPTIONS,
+            "layouts": backend.layouts,
+            "options": backend.options,
+            "ran_on": backend.ran_on,
         }
-        for name, backend in BACKENDS.items()
+        for name, backend in everything().items()
     }

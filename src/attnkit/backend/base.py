@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 
+from ..checks import OPTIONS
 from ..kernels.eager.pooling import pool
 from ..metadata import check_metadata
 from ..problem import Problem, Result, Tensors
@@ -16,6 +19,8 @@ from .passes import Pass, Passes, eager_passes
 from .prediction import pools
 
 Run = Callable[[Tensors], Result]
+
+LAYOUTS = ("dense", "padded", "packed", "paged")
 
 
 class Schedule(NamedTuple):
@@ -32,6 +37,26 @@ class Backend(ABC):
     dtypes: tuple[torch.dtype, ...]
     max_dim: int
     """Of dense and packed calls. Paged ones may have any dim."""
+    outside = False
+    """Whether another library does the work."""
+    ran_on = "H100"
+    """Where its tests have run with the real kernels."""
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return LAYOUTS
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return OPTIONS
+
+    def unwanted(self, problem: Problem) -> str | None:
+        """Why `auto` does not even look at it, and so imports nothing."""
+        return None
+
+    def absent(self) -> str | None:
+        """Why the library that it needs is of no use on any device."""
+        return None
 
     @abstractmethod
     def missing(self, device: torch.device) -> str | None:
@@ -60,8 +85,12 @@ class Backend(ABC):
         return eager_passes(problem)
 
     def precision(self, problem: Problem) -> tuple[str, str | None]:
-        """The one that it uses where 8 bits are allowed, and why not the lowest."""
+        """The one that it uses, and why not the lowest that is allowed."""
         return "exact", f"{self.name} has no 8-bit path"
+
+    def skips(self, problem: Problem) -> bool:
+        """Whether it leaves out the P·V of negligible weights, at the problem's precision."""
+        return False
 
     def pooling(self, problem: Problem) -> Pass:
         """Adds the `pools` of a sparse prediction."""
@@ -74,6 +103,19 @@ class Backend(ABC):
     def division(self, problem: Problem) -> object:
         """What else a call must agree on to use that schedule."""
         return None
+
+
+current: ContextVar[str | Backend] = ContextVar("attnkit.backend", default="auto")
+"""What a call's "auto" stands for."""
+
+
+@contextmanager
+def using(backend: str | Backend) -> Iterator[None]:
+    token = current.set(backend)
+    try:
+        yield
+    finally:
+        current.reset(token)
 
 
 def too_long(problem: Problem) -> str | None:

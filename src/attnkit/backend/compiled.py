@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
+from ..arguments import PRECISIONS
 from ..hardware import usable
 from ..kernels.eight_bit.levels import obstacle, repays
 from ..problem import Problem
@@ -47,7 +48,7 @@ class Compiled(Backend):
 
     def precision(self, problem: Problem) -> tuple[str, str | None]:
         first = None
-        for precision in ("fp8", "int8")[problem.allowed == "int8" :]:
+        for precision in PRECISIONS[PRECISIONS.index(problem.allowed) : 0 : -1]:
             reason = obstacle(problem) or self.lacks(problem, precision) or self.gains_nothing(problem, precision)
             if reason is None:
                 return precision, first

@@ -64,6 +64,9 @@ class Hopper(Compiled):
             return "at head dims up to 64 the softmax sets hopper's speed, so INT8 alone gains nothing"
         return None
 
+    def skips(self, problem: Problem) -> bool:
+        return configure(problem).skips
+
     def plan(self, problem: Problem) -> Run:
         from ..kernels.hopper.kernel import program
 

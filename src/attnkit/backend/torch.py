@@ -20,6 +20,7 @@ class Torch(Backend):
     summary = "torch operations, for the CPU and any other device"
     dtypes = FLOATS
     max_dim = MAX_DIM
+    ran_on = "CPU, H100"
 
     def missing(self, device: torch.device) -> str | None:
         return None

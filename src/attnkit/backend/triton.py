@@ -42,6 +42,9 @@ class Triton(Compiled):
         slow = "on sm90 its 8-bit kernels are no faster" if usable(problem.q.device).arch == 90 else None
         return super().gains_nothing(problem, precision) or slow
 
+    def skips(self, problem: Problem) -> bool:
+        return usable(problem.q.device).branches
+
     def plan(self, problem: Problem) -> Run:
         from ..kernels.portable.kernel import program
 

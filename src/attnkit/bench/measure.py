@@ -14,6 +14,7 @@ from ..api import explain
 from ..cache import PagedKVCache
 from ..variant import Variant
 from .accuracy import Sample, StepSample
+from .adapted import Adapted
 from .hooked import Hooked
 from .lossy import Candidate, Lossy
 from .peers import Call, ours, peers
@@ -24,7 +25,7 @@ from .workloads import Inputs, Workload
 
 OURS = "attnkit"
 PLAIN = "no variant"
-AnyWorkload = Workload | Step | Hooked | Lossy
+AnyWorkload = Workload | Step | Hooked | Lossy | Adapted
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ def measure(
     if variant and not rivals:
         plain = x._replace(variant=None)
         calls[PLAIN], errors[PLAIN] = ours(plain, backend), Sample(plain).error(ours(plain, backend)())
-    offsets = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], x.offsets)
+    offsets = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], x.offsets) | {
+        "max_seqlen_q": x.lengths and max(x.lengths)
+    }
     chosen = explain(*x[:3], **offsets, causal=x.causal, variant=variant, backend=backend).backend
     # Capturing cuDNN's packed call fails.
     times = race(calls, device, method, uncapturable=["cudnn"] if x.lengths else [])
@@ -143,9 +146,20 @@ def measure_lossy(workload: Lossy, device: torch.device, method: Method, backend
     return Measurement(workload, f"{explanation.backend} {explanation.precision}", times, errors, left_out)
 
 
+def measure_adapted(workload: Adapted, device: torch.device, method: Method) -> Measurement:
+    """As Python calls, since it is their host time that differs."""
+    x = workload.base.inputs(device)
+    direct, sample = workload.direct(x), Sample(x)
+    calls = {OURS: ours(x, workload.backend), "direct": direct.call}
+    errors = {name: sample.error(call(), direct.row_error) for name, call in calls.items()}
+    return Measurement(workload, workload.backend, race(calls, device, replace(method, eager=True)), errors, {})
+
+
 def measure_any(workload: AnyWorkload, device: torch.device, method: Method, backend: str) -> Measurement:
     if isinstance(workload, Workload):
         return measure(workload, device, method, backend)
+    if isinstance(workload, Adapted):
+        return measure_adapted(workload, device, method)
     if isinstance(workload, Lossy):
         return measure_lossy(workload, device, method, backend)
     if isinstance(workload, Step):

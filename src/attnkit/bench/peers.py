@@ -24,7 +24,8 @@ FLASH_MODULES = {"fa3": "fa3_fwd_interface", "fa3 (upstream)": "flash_attn_inter
 def ours(x: Inputs, backend: str) -> Call:
     if x.offsets is None:
         return functools.partial(attention, x.q, x.k, x.v, causal=x.causal, variant=x.variant, backend=backend)
-    return functools.partial(varlen_attention, x.q, x.k, x.v, x.offsets, x.offsets, causal=x.causal, backend=backend)
+    batch = (x.offsets, x.offsets, max(x.lengths or [0]))
+    return functools.partial(varlen_attention, *x[:3], *batch, causal=x.causal, backend=backend)
 
 
 def sdpa(x: Inputs) -> Call:

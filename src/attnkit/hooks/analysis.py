@@ -8,9 +8,11 @@ import math
 from collections import Counter
 
 from .graph import (
+    BATCH,
     COMPARISONS,
     DISTANCE,
     FALSE,
+    HEAD,
     KEY,
     QUERY,
     SCORE,
@@ -40,6 +42,14 @@ def _terms(node: Node, weight: int, terms: Counter[Node]) -> Counter[Node]:
     else:
         terms[node] += weight
     return terms
+
+
+def slopes_table(added: Node) -> str | None:
+    """The name of the tensor, if this is -slopes[h] * |distance|, or the same of slopes[b, h]."""
+    for node in walk([added]):
+        if node.op == "widen" and (table := node.args[0]).op == "fetch" and table.args in ((HEAD,), (BATCH, HEAD)):
+            return table.value if added is -(node * abs(DISTANCE)) else None
+    return None
 
 
 def by_distance(root: Node) -> Node:

@@ -19,7 +19,7 @@ class Sequence(NamedTuple):
     """Output rows that belong to it, padding included."""
     q_len: Any
     k_start: Any
-    """Likewise in k. If that is paged, its row of the page table."""
+    """Likewise in k. If that is paged, its row of the page table, or with no plan the keys that earlier rows hold."""
     first: Any
     """Keys outside [first, end) are hidden from every query, and may hold anything."""
     end: Any

@@ -15,6 +15,7 @@ from ..batch import Batch, sequence, visible_keys
 from ..branching import keep_branch
 from ..eight_bit.scales import FP8_MAX, TILE, V_SIZE, header_address, ratios_address, row_scales, statistic, tile_number
 from ..hooks.skipping import TILES, classify, count, lowest, sight
+from ..paged.pages import bounded, entries
 from ..scores import Scoring, gather, pairwise, row_values, score
 from ..softmax import LOG2E, finish, finite, normalized, weigh, weight
 from .merge import Part
@@ -32,6 +33,8 @@ class Tensors(NamedTuple):
     lse: Any
     parts: Any
     """Where split s of dense sequence b goes, as batch s * size + b, when there are several splits."""
+    paging: Any
+    """The page table and the page size, or None. Only `mending` brings a paged call here."""
 
 
 class Grid(NamedTuple):
@@ -133,8 +136,12 @@ def load_queries(q: View, tile: Tile, dims: tl.tensor, DIM: tl.constexpr) -> tl.
 
 
 @triton.jit
-def load_keys(x: View, tile: Tile, start: tl.tensor, real: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    address = tile_of(x, tile.batch, start, tile.kv_head, tl.arange(0, real.shape[0]), dims)
+def load_keys(x: View, tile: Tile, at: tl.tuple, real: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """`at` is the first key, or each key's page and its place there."""
+    if len(at) == 1:
+        address = tile_of(x, tile.batch, at[0], tile.kv_head, tl.arange(0, real.shape[0]), dims)
+    else:
+        address = items_of(x, row_of(x, at[0], at[1], tile.kv_head)[:, None], dims[None, :])
     return tl.load(address, real[:, None] & (dims < DIM)[None, :], 0.0)
 
 
@@ -165,8 +172,16 @@ def step(
         real &= (key >= own.k_start - start) & (key < own.k_start + own.end - start)
     if x.key_mask is not None:
         real &= pairwise(x.key_mask, tile.batch, 0, 0, start + key, real) != 0
+    at = (start,)  # type: Any
+    if x.paging is not None:
+        held = key + (start - own.k_start)
+        real &= (held >= own.low) & (own.q_len > 0)
+        page = entries(x.paging[0], own.k_start // batch.k_size, held // x.paging[1], real)
+        at = bounded(x.paging[0], page), held % x.paging[1]
     position = key[None, :] + (start - own.k_start)
     hook = rows.per_row, gather(how, rows.per_row, position, code), position
+    if config.coarse:
+        kept = code.mask(how.stages.mask, rows.sight.rows, tl.full([1, 1], start - own.k_start, tl.int32))
     if x.scales is not None:
         number, within = (
             tile_number(own.k_start, rows.scales[2], x.scales.spacing, start - own.k_start),
@@ -178,18 +193,18 @@ def step(
         s *= tl.load(ratios_address(x.scales, tile.kv_head, number) + within + key)[None, :]
         s = s * (rows.scales[0] * tl.abs(tl.load(header)))[:, None] + rows.scales[1][:, None]
     elif DIM <= WIDTH:
-        s = tl.dot(rows.q, load_keys(x.k, tile, start, real, dims, DIM).T, input_precision=PRECISION)
+        s = tl.dot(rows.q, load_keys(x.k, tile, at, real, dims, DIM).T, input_precision=PRECISION)
     else:
         s = tl.zeros([ROWS, KEYS], tl.float32)
         for d in range(0, DIM, WIDTH):
-            k = load_keys(x.k, tile, start, real, d + dims, DIM)
+            k = load_keys(x.k, tile, at, real, d + dims, DIM)
             s = tl.dot(load_queries(x.q, tile, d + dims, DIM), k.T, s, input_precision=PRECISION)
     if config.fp8:
         v = tl.load(
             tile_of(x.v, number, 0, tile.kv_head, tile.columns, within + key).to(tl.pointer_type(tl.float8e4nv))
         ).T
     else:
-        v = load_keys(x.v, tile, start, real, tile.columns, config.v_dim)
+        v = load_keys(x.v, tile, at, real, tile.columns, config.v_dim)
 
     seen = (key[None, :] >= (rows.lo - start)[:, None]) & (key[None, :] < (rows.hi - start)[:, None])
     if batch.owners is None:
@@ -206,7 +221,7 @@ def step(
     if masked:
         if code.mask is not None:
             keep_branch(how.approximate is not None)
-            seen &= code.mask(how.stages.mask, rows.sight.rows, position)
+            seen &= kept if config.coarse else code.mask(how.stages.mask, rows.sight.rows, position)
         s = tl.where(seen, s, code.hidden)
     if x.negligible is None or counts(s, state, how.unit, x.negligible):
         if config.fp8:
@@ -290,9 +305,9 @@ def attend(
         tl.zeros([ROWS], tl.float32),
         tl.zeros([ROWS, tile.columns.shape[0]], tl.float32),
     )
-    if code.mask is None:
+    if code.mask is None or config.coarse:
         for start in range(first, stop, KEYS):
-            masked = (start < all_from) | (start + KEYS > all_to)
+            masked = (start < all_from) | (start + KEYS > all_to) if not config.coarse else True
             state = step(x, batch, how, tile, rows, state, start, masked, ONLY, config, code)
     else:
         for chunk in range(first, stop, TILES * KEYS):

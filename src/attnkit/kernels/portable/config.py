@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from ...hardware import Hardware
-from ...problem import ALIGNED_KEYS, Problem
+from ...problem import ALIGNED_KEYS, FAR, TILE, Problem
 from ..eight_bit.levels import width as copy_width
 from ..sizes import ceil_div, power_of_two
 
 FEW_ROWS = 16
 SHORT_ROWS = 512
+KEYS_TO_SKIP = 512
 WIDEST = 256
 """Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
 MIN_KEYS_TO_SPLIT = (512, 2048)
@@ -55,6 +56,8 @@ class Config:
     """A packed tile takes its sequences one at a time: if the batch must not matter, hooks see positions, or
     its tokens are 8-bit copies."""
     fp8: bool
+    coarse: bool
+    """Sparse blocks are looked up a step at a time, and masked. In a small call, skipping them takes longer."""
 
     def tile_bytes(self, item: int) -> int:
         """Roughly what Q and the stages of K and V take."""
@@ -80,6 +83,7 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
     widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
     single, registers = problem.q.dtype == torch.float32, None
     gathers = problem.hooks.gathers or (problem.pairwise and (problem.packed or not problem.pairwise_aligned))
+    small = not problem.packed and math.prod(problem.q.shape[:3]) <= 128 * target.processors
     if problem.invariant:
         tile = (64 if widest <= 128 else 32, 32, 2 if single else 3, 4)
     elif rows <= FEW_ROWS:
@@ -90,7 +94,7 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
         tile = (64, 32, 3, 4)
     elif fp8:
         tile = (64, 128, 2, 4)
-    elif not problem.packed and math.prod(problem.q.shape[:3]) <= 128 * target.processors:
+    elif small:
         tile = (64, 64, 3, 4)
     elif rows <= SHORT_ROWS:
         tile = (64, 32, 3, 4)
@@ -100,6 +104,8 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
     else:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
     align = ALIGNED_KEYS if problem.pairwise_aligned and not problem.packed else 1
+    wide = problem.tiled_blocks and (problem.block_size or (1, 1))[1] % TILE == 0 and problem.left == FAR
+    coarse = wide and small and rows > FEW_ROWS and problem.key_size <= KEYS_TO_SKIP and not problem.invariant
     config = Config(
         *tile,
         problem.group,
@@ -112,6 +118,7 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
         registers,
         problem.invariant or eight or bool(problem.hooks.scoring_uses - {"s", "h"}) or problem.hooks.mask is not None,
         fp8,
+        coarse,
     )
     if target.vendor == "hip":
         config = replace(config, stages=2)

@@ -14,6 +14,7 @@ from ..eight_bit.prepass import quantise
 from ..hooks.code import in_loop
 from ..hooks.distances import tabulate
 from ..launch import Launch
+from ..paged import pages
 from ..program import Program
 from ..scores import scoring
 from .attention import Grid, Tensors, portable_attention
@@ -25,16 +26,16 @@ WORTH_A_TABLE = 16
 """Operations in the relative part of a score."""
 
 
-def program(problem: Problem, target: Hardware) -> Program:
-    """With the largest tile that fits the card."""
+def program(problem: Problem, target: Hardware, kernel: Any = portable_attention, *more: Any) -> Program:
+    """With the largest tile that fits the card. A `kernel` that wraps the portable one may take `more` arguments."""
     for config in configs(problem, target):
-        candidate = _bind(problem, config, target)
+        candidate = _bind(problem, config, target, kernel, more)
         if not candidate.misfits():
             return candidate
     raise RuntimeError(f"no tile fits {target.shared_bytes} bytes of shared memory: use backend='torch'")
 
 
-def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
+def _bind(problem: Problem, config: Config, target: Hardware, kernel: Any, more: tuple[Any, ...]) -> Program:
     batch, launches, scratch = survey(problem, target)
     count = splits(problem, config, target)
     out, lse = problem.specs["out"], problem.specs.get("lse")
@@ -48,12 +49,12 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     tensors = Tensors(
         **{name: view(*copy, hinted=True) for name, copy in eight.copies.items()},
         scales=eight.scales,
-        # AMD's compiler fails on the branch.
-        negligible=problem.negligible if problem.negligible and target.vendor != "hip" else None,
+        negligible=problem.negligible if problem.negligible and target.branches else None,
         key_mask=view("mask", problem.specs["mask"]) if problem.pads_keys else None,
         out=view("out", out, hinted=True),
         lse=view("lse", lse),
         parts=parts,
+        paging=(pages.table(problem), problem.k.shape[1]) if problem.paged else None,
     )
     # With few rows, each distance is met too seldom to repay a table.
     part = problem.relative if config.rows > FEW_ROWS else None
@@ -66,10 +67,10 @@ def _bind(problem: Problem, config: Config, target: Hardware) -> Program:
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if config.registers:
         options["maxnreg"] = config.registers
-    launches.append(Launch(portable_attention, each_split * count, arguments, target, **options))
+    launches.append(Launch(kernel, each_split * count, (*arguments, *more), target, **options))
     merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, code.softmax, target)
     buffers = problem.outputs | scratch
     if count > 1:
         return Program(out.device, [*launches, merge], buffers | room)
     # A decoder's keys grow until they are split, and that step must not wait for the compiler.
-    return Program(out.device, launches, buffers, spares=[merge])
+    return Program(out.device, launches, buffers, spares=[] if problem.invariant else [merge])

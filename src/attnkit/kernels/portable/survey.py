@@ -88,7 +88,7 @@ def survey(
     batch = Batch(size, q_size, k_size, *problem.band(q_size, k_size), offset)
     if problem.uniform:
         return Survey(batch, [], {})
-    count = problem.sequences + problem.packed
+    count = problem.sequences + ("cu_seqlens_q" in problem.specs or planned is not None)
     sizes = {"table": count * FIELDS.value}
     if tile:
         sizes["counter"] = 1
@@ -135,6 +135,8 @@ def survey_kernel(
         rows = planned_rows(planned, index, meta.sequences)
         k_start = element(planned.k_starts, tl.minimum(index, meta.sequences - 1))
         tl.device_assert((rows == 0) | (rows == q_len), "the plan is stale: refresh it after offsets change")
+    elif meta.paged is not None:
+        k_start = index * batch.k_size
     if meta.key_mask is not None:
         mask = row_of(meta.key_mask, index, index * 0, index * 0)
         first, end, holes = mask_extent(meta.key_mask, mask, end, ALIGN)
