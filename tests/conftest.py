@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
 from stand_ins import put_in_place  # noqa: E402
 
-from attnkit import selection  # noqa: E402
+from attnkit import registry, selection  # noqa: E402
 from attnkit.backend import BACKENDS  # noqa: E402
 
 if not GPU and importlib.util.find_spec("triton"):
@@ -60,6 +60,18 @@ def stand_in(monkeypatch):
 def forget_plans():
     selection.plan.cache_clear()
     selection.schedule.cache_clear()
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Forgets the back ends that a test registers, and the imports that it makes fail."""
+    before = dict(BACKENDS)
+    monkeypatch.setattr("attnkit.backend.outside.libraries._failures", {})
+    yield
+    BACKENDS.clear()
+    BACKENDS.update(before)
+    forget_plans()
+    registry._with_processor.cache_clear()
 
 
 def outside_runner(request):

@@ -3,10 +3,12 @@
 import itertools
 import math
 
+import pytest
 import torch
 from harness import Runner, assert_near, assert_right
 from hooked import HEADS, KV_HEADS, variants
 from paging import FP8, step
+from stand_ins import put_in_place
 
 import attnkit
 
@@ -74,7 +76,19 @@ def lossy(run):
     assert_right(*run(q, k, v, sparsity=sparsity), q, k, v, sparsity=attnkit.sparse.predict(q, k, sparsity))
 
 
-CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents, hooks, lossy)
+def around_a_library(run):
+    if run.backend == "triton":
+        run = Runner("fa", "cuda", "fa")
+        q, k, v, offsets = run.packed([3, 0, 140, 1], [9, 4, 300, 0], tail=5, heads=2, dim=72)
+        run.check(q, k, v, **offsets, causal=True, sinks=run.randn(2), max_seqlen_q=3)
+        run.check(*run.dense(130, 301, batch=3), q_lens=run.ints([130, 0, 3]), kv_lens=run.ints([301, 7, 0]))
+        with pytest.MonkeyPatch.context() as patch:
+            run = Runner(put_in_place(patch, "fa3"), "cuda", "fa3")
+            step(run, [300, 0, 77], [1, 0, 20], tail=2, page_size=3, spare_columns=0).check(window=(150, 0))
+            step(run, [300, 0, 77], spare_columns=0).check()
+
+
+CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents, hooks, lossy, around_a_library)
 
 if __name__ == "__main__":
     for backend, case in itertools.product(("hopper", "triton"), CASES):

@@ -199,6 +199,7 @@ def test_long_rows_with_holes_and_uneven_tiles(eight, precision):
     kept = torch.rand(2, 1, 1, 12345, device="cuda") < 0.999
     dirty = [x.masked_fill(~kept.view(2, -1, 1, 1), math.nan) for x in (k, v)]
     check(eight, q, k, v, precision, given=dirty, mask=kept)
+    check(eight, q, k, v, precision, causal=True)
 
 
 def test_only_a_call_that_gains_runs_in_8_bits(kernel):

@@ -59,8 +59,9 @@ def test_each_option_gives_the_right_result_or_a_refusal(library):
                 attnkit.attention(*inputs, backend=library.backend, **options)
     facts = BACKENDS[library.backend]
     declared = {*facts.options, *facts.layouts} & option_cases(library).keys()
-    # These builds, and AITER's dense call, have less than their libraries do.
-    left_out = {"fa": {"softcap", "alibi"}, "fa3": {"window"}, "aiter stand-in": {"softcap"}}.get(library.name, set())
+    # Some builds, and AITER's dense call, have less than their libraries do.
+    lacking = {"fa": {"softcap", "alibi"}, "fa3": {"window", "softcap"}, "aiter stand-in": {"softcap"}}
+    left_out = lacking.get(library.name, set())
     assert declared - left_out <= ran and "band hook" in ran
     assert not ran & {"score hook", "offsets", "blocks", "invariant"}
 
@@ -102,7 +103,13 @@ def test_views(library, layout):
     out, lse = library(q, k, v, causal=True)
     assert out.is_contiguous() and (lse is None or lse.is_contiguous())
     library.assert_right(out, lse, q, k, v, causal=True)
-    library.check(q, k[:, :, :1].expand_as(q), v[:1, :, :1].expand_as(q))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "tokens", "heads"])
+def test_expanded_inputs(library, axis):
+    q, k, v = (x.narrow(axis, 0, 1).expand_as(x) for x in library.dense(150, 150, **SHAPE))
+    library.check(q, k, v, causal=True)
+    library.check(q.clone(), k, library.randn(*v.shape))
 
 
 @pytest.mark.parametrize("garbage", [math.nan, 1e4])

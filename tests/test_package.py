@@ -35,7 +35,10 @@ def test_the_demo_runs_when_installed(tmp_path, source):
     assert "error against float64" in output(site / "bin" / "attnkit", "demo", **settings)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/paged.md", "docs/variants.md", "docs/lossy.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("usage", "paged", "variants", "lossy", "backends"))]
+)
+@pytest.mark.usefixtures("own_registry")
 def test_the_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}

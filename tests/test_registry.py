@@ -13,26 +13,17 @@ from harness import Runner, assert_near, assert_right
 from stand_ins import kernel
 
 import attnkit
-from attnkit import registry, selection, variants
+from attnkit import selection, variants
 from attnkit.backend import BACKENDS
 from attnkit.cli import main
+
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 NAMES = (
     *("aiter", "fa", "fa3", "flashinfer", "torch", "sage_auto", "sage_fp16", "sage_fp16_triton", "sage_fp8"),
     *("sage_fp8_sm90", "sparse_sage", "fa4", "cudnn", "xformers", "hpu"),
 )
 CPU = Runner("torch", "cpu", "torch", torch.float32)
-
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    before = dict(BACKENDS)
-    monkeypatch.setattr("attnkit.backend.outside.libraries._failures", {})
-    yield
-    BACKENDS.clear()
-    BACKENDS.update(before)
-    selection.plan.cache_clear()
-    registry._with_processor.cache_clear()
 
 
 def theirs(q, k, v, softmax_scale=None, causal=False, **swallowed):

@@ -33,11 +33,12 @@ TABLE_TYPES = (*FLOATS, *INTEGERS, torch.int16, torch.int8, torch.uint8, torch.b
 MAX_DIM = 576
 _SETTINGS = get_type_hints(Prediction).values()
 OPTIONS = tuple(Options.__annotations__)
+_KNOWN = frozenset(OPTIONS)
 
 
 def check_names(given: Iterable[str]) -> None:
     for name in given:
-        if name not in OPTIONS:
+        if name not in _KNOWN:
             close = difflib.get_close_matches(name, OPTIONS, 1, 0.5)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"unknown option {name!r}.{hint} The options are: {', '.join(OPTIONS)}")

@@ -246,11 +246,15 @@ class Problem:
         return self.prediction.negligible if self.prediction else 0.0
 
     @property
+    def keys_seen(self) -> float:
+        """By a query. Roughly, from the mean lengths and the band."""
+        q_len, kv_len = self.mean_lengths
+        return min(kv_len - (self.right < FAR) * min(q_len, kv_len) / 2, self.left + self.right + 1)
+
+    @property
     def flops(self) -> float:
-        """Roughly, from the mean lengths and the band."""
-        (size, tokens, heads, dim), (q_len, kv_len) = self.q.shape, self.mean_lengths
-        keys = min(kv_len - (self.right < FAR) * min(q_len, kv_len) / 2, self.left + self.right + 1)
-        return 2 * size * tokens * heads * keys * (dim + self.v.shape[3])
+        size, tokens, heads, dim = self.q.shape
+        return 2 * size * tokens * heads * self.keys_seen * (dim + self.v.shape[3])
 
     @property
     def tiled_blocks(self) -> bool:

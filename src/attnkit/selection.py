@@ -28,6 +28,8 @@ from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
 
 T = TypeVar("T")
+_PLAIN = {bool, int, float, str}
+"""Asking whether one of these is a tensor is slow."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +94,16 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     for name, x in arguments.items():
         if x is None:
             continue
-        if isinstance(x, Tensor):
+        if (kind := type(x)) in _PLAIN:
+            # True, 1 and 1.0 are equal as keys, but not all are valid.
+            key.append((name, x, kind))
+        elif kind is Tensor or isinstance(x, Tensor):
             tensors[name] = x
             key.append((name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15))
         elif isinstance(x, (tuple, list)):
             key.append((name, tuple(x), name == "sparse" or tuple(map(type, x))))
         else:
-            # True, 1 and 1.0 are equal as keys, but not all are valid.
-            key.append((name, x, type(x)))
+            key.append((name, x, kind))
     if "page_table" in tensors:
         key.append(("aliased", tensors["k"].data_ptr() == tensors["v"].data_ptr(), bool))
     return tuple(key), tensors

@@ -14,7 +14,7 @@ def infer_rules(causal=False, sm_scale=None, window_left=-1, logits_soft_cap=Non
 
 
 def flashinfer():
-    def single_prefill_with_kv_cache(q, k, v, return_lse=False, **options):
+    def single_prefill_with_kv_cache(q, k, v, return_lse=False, backend="auto", **options):
         assert len(q) <= len(k) or not options["causal"]
         out, lse = kernel.rows(q, k, v, **infer_rules(**options))
         return (out, lse.T / math.log(2)) if return_lse else out

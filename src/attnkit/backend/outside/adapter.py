@@ -1,25 +1,22 @@
-"""What all libraries' back ends have in common: what they refuse, and the way to and from their calls."""
+"""What all libraries' back ends have in common: what they declare, and what they refuse."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from ...hardware import hardware, usable
+from ...arguments import PRECISIONS
+from ...hardware import hardware
 from ...kernels.eight_bit.levels import obstacle, repays
-from ...problem import Problem, Result, Spec, Tensors
-from ..base import LAYOUTS, Backend, Run, checked, too_long
+from ...problem import Problem, Spec
+from ..base import LAYOUTS, Backend, Run, too_long
 from ..passes import between
 from ..torch import plan_empty
 from .call import Attend, Call
 from .libraries import Library
+from .wrapping import into_out, mended, wrapped
 
-ALL = slice(None)
 GRID = 65535
 FEW_QUERIES = 16
 COMMON_OPTIONS = ("scale", "q_offset", "precision", "backend", "out")
@@ -50,15 +47,15 @@ class Adapter(Backend):
     """Whether a ragged call is as fast with a loose `max_seqlen_q`."""
     top_left = False
     """Whether its causal mask starts from the first query and key."""
+    broadcasts = False
+    """Whether it is known to take a stride of 0 in k and v."""
     far = False
     """Whether it counts elements in 64 bits."""
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        return (
-            "dense",
-            *(name for name in LAYOUTS[1:] if name in self.has or (name == "padded" and "packed" in self.has)),
-        )
+        own = {"dense", *self.has, *["padded"] * ("packed" in self.has)}
+        return tuple(name for name in LAYOUTS if name in own)
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -102,8 +99,8 @@ class Adapter(Backend):
         return _beyond_all(call) or self.misfit(call) or self.lacks(call)
 
     def _too_lossy(self, problem: Problem) -> str | None:
-        levels, own = ("exact", "int8", "fp8"), self.precision(problem)[0]
-        if problem.strict and levels.index(own) > levels.index(problem.allowed):
+        own = self.precision(problem)[0]
+        if problem.strict and PRECISIONS.index(own) > PRECISIONS.index(problem.allowed):
             return f"runs at {own}, and the call allows {problem.allowed}"
         return None
 
@@ -123,8 +120,6 @@ class Adapter(Backend):
             return "needs each head in the cache to be contiguous and to start on 16 bytes"
         if call.causal and self.top_left and not call.square:
             return "is causal only with as many queries as keys, or with q_offset=0 and fewer"
-        if "bias" in problem.specs and problem.specs["bias"].dtype != problem.q.dtype:
-            return f"takes a bias in q's dtype, and this one is {problem.specs['bias'].dtype}"
         return unmendable(call)
 
     def lacks(self, call: Call) -> str | None:
@@ -135,7 +130,7 @@ class Adapter(Backend):
         call = Call.of(problem)
         if problem.allowed != "exact" and not obstacle(problem) and repays(problem, problem.allowed):
             return "has no 8-bit path"
-        if between(problem) is not problem or any(_needs_copy(call, name) for name in "qkv"):
+        if between(problem) is not problem or self._copied(call):
             return "would need copies of the inputs"
         loose = problem.longest is None if problem.packed else len(call.rows) <= FEW_QUERIES
         if call.ragged and loose and not (self.balances or call.decodes):
@@ -151,31 +146,19 @@ class Adapter(Backend):
         call = Call.of(problem)
         if not (call.rows and call.keys):
             return plan_empty(problem)
-        attend = _on_its_device(problem.q.device, self.bind(call))
-        attend = _as_packed(call, attend) if call.ragged else _within_band(call, attend)
-        fresh = [name for name in "qkv" if _needs_copy(call, name)]
+        run = wrapped(call, self.bind(call), self._copied(call))
+        if call.mended:
+            run = mended(call, run, len(call.rows) if self.balances else call.longest[0], self.top_left and call.causal)
+        return into_out(problem, run)
 
-        def library(tensors: Tensors) -> Result:
-            inputs = tensors | {x: _copy(tensors[x]) for x in fresh} if fresh else tensors
-            out, lse = attend(inputs["q"], inputs["k"], inputs["v"], inputs)
-            return out.contiguous(), None if lse is None else lse.contiguous()
+    def _copied(self, call: Call) -> list[str]:
+        """The libraries load whole vectors, and a padded batch must be one run of tokens."""
 
-        return into_out(problem, self._mended(call, library) if call.mended else library)
+        def suits(name: str, x: Spec) -> bool:
+            expanded = any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True))
+            return x.vectorized and (x.flat or not call.ragged) and (not expanded or (self.broadcasts and name != "q"))
 
-    def _mended(self, call: Call, library: Run) -> Run:
-        from ...kernels.portable.mending import around
-
-        problem = call.problem
-        trusted = len(call.rows) if self.balances else call.longest[0]
-        programs = around(problem, usable(problem.q.device), call.lse, trusted, self.top_left and call.causal)
-        before, after = (program.load() for program in programs)
-
-        def run(tensors: Tensors) -> Result:
-            before.run(tensors)
-            out, lse = library(tensors)
-            return after(tensors | ({"out": out} if lse is None else {"out": out, "their_lse": lse}))
-
-        return checked(problem, run) if problem.q.device.type == "cpu" else run
+        return [name for name in ("q" if call.problem.paged else "qkv") if not suits(name, call.problem.specs[name])]
 
 
 def capability(device: torch.device) -> int:
@@ -196,6 +179,8 @@ def _beyond_all(call: Call) -> str | None:
         return "runs no hook on scores or on cached keys, and no mask hook that is not a band"
     if problem.invariant:
         return "is not batch invariant"
+    if "bias" in problem.specs and problem.specs["bias"].dtype != problem.q.dtype:
+        return f"takes a bias in q's dtype, and this one is {problem.specs['bias'].dtype}"
     if problem.drafts:
         return "has no draft_mask"
     if problem.k.dtype != problem.q.dtype or problem.specs.keys() & {"k_scale", "v_scale"}:
@@ -223,97 +208,3 @@ def unmendable(call: Call) -> str | None:
 
 def _span(x: Spec) -> int:
     return sum((size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True))
-
-
-def _needs_copy(call: Call, name: str) -> bool:
-    """The libraries load whole vectors, and a padded batch must be one run of tokens."""
-    x = call.problem.specs[name]
-    if call.problem.paged and name != "q":
-        return False
-    expanded = any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True))
-    return (call.ragged and not x.flat) or expanded or not x.vectorized
-
-
-def _copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def into_out(problem: Problem, run: Run) -> Run:
-    """Most libraries allocate their own output."""
-
-    def copying(tensors: Tensors) -> Result:
-        out, lse = run(tensors)
-        given = tensors["out"]
-        return given if out.data_ptr() == given.data_ptr() else given.copy_(out), lse
-
-    return run if "out" in problem.outputs else copying
-
-
-def _on_its_device(device: torch.device, attend: Attend) -> Attend:
-    """Some launch on the current device, and some change it."""
-    several = device.type == "cuda" and torch.cuda.device_count() > 1
-
-    def guarded(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
-        with torch.cuda.device(device):
-            return attend(q, k, v, tensors)
-
-    return guarded if several else attend
-
-
-def _as_packed(call: Call, attend: Attend) -> Attend:
-    def flat(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
-        out, lse = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), tensors)
-        return out.unflatten(0, q.shape[:2]), lse
-
-    return attend if call.problem.packed else flat
-
-
-def _within_band(call: Call, attend: Attend) -> Attend:
-    """Gives the library only the call's rows and keys, and makes its `additive` and `slopes`."""
-    problem, slopes = call.problem, call.slopes
-    rows, keys = (slice(x.start, x.stop) for x in (call.rows, call.keys))
-    above, below = rows.start, problem.q.shape[1] - rows.stop
-    cut = above or below or len(call.keys) < problem.key_size
-
-    def trimmed(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
-        if call.pairwise:
-            tensors["additive"] = _aligned(additive(problem, tensors, rows, keys), len(call.keys))
-        if slopes:
-            used = (slice(len(q)), slice(q.shape[2]))[-tensors[slopes].ndim :]
-            tensors["slopes"] = tensors[slopes][used].float().contiguous()
-        out, lse = attend(q[:, rows], k[:, keys], v[:, keys], tensors) if cut else attend(q, k, v, tensors)
-        if above or below:
-            out = F.pad(out, (0, 0, 0, 0, above, below))
-            lse = None if lse is None else F.pad(lse, (above, below), value=-math.inf)
-        return out, lse
-
-    return trimmed if cut or slopes or call.pairwise else attend
-
-
-def additive(problem: Problem, tensors: Tensors, rows: slice = ALL, keys: slice = ALL) -> Tensor:
-    """The bias and the mask as one [batch, head, query, key] tensor, with size 1 where both broadcast."""
-
-    def part(name: str) -> Tensor:
-        x = problem.view(tensors, name).transpose(1, 2)
-        wanted = zip((ALL, ALL, rows, keys), x.stride(), strict=True)
-        return x[tuple(part if stride else slice(1) for part, stride in wanted)]
-
-    bias = part("bias") if "bias" in problem.specs else tensors["q"].new_zeros(())
-    return bias.where(part("mask"), -math.inf) if "mask" in problem.specs else bias
-
-
-def _aligned(x: Tensor, keys: int) -> Tensor:
-    if x.shape[3] == keys and x.stride(3) == 1 and Spec.of(x).vectorized:
-        return x
-    return x.new_empty(*x.shape[:3], -(-keys // 8) * 8)[..., :keys].copy_(x)
-
-
-def outside_graphs(reason: str, attend: Callable[..., Any]) -> Attend:
-    """For a library whose call a CUDA graph would get wrong."""
-
-    def refusing(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
-        if q.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise ValueError(f"{reason}, so a CUDA graph cannot hold this call: use backend='auto'")
-        return attend(q, k, v, tensors)
-
-    return refusing

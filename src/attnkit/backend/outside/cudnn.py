@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...problem import Result, Tensors
-from .adapter import Adapter, capability, outside_graphs
+from .adapter import Adapter, capability
 from .call import Attend, Call
+from .wrapping import outside_graphs
 
 
 class Cudnn(Adapter):
@@ -16,7 +17,8 @@ class Cudnn(Adapter):
     ran_on = "H100"
     has = ("packed", "causal", "sinks", "bias", "mask", "return_lse")
     # A max_seqlen_q that is too small is not safe with it.
-    balances = top_left = True
+    balances = True
+    top_left = broadcasts = True
 
     def missing(self, device: torch.device) -> str | None:
         built = torch.backends.cudnn.is_available()
@@ -32,7 +34,6 @@ class Cudnn(Adapter):
     def bind(self, call: Call) -> Attend:
         aten, wanted, causal, scale = torch.ops.aten, call.lse, call.causal, call.problem.scale
         batch, rows, keys = call.problem.q.shape[0], len(call.rows), len(call.keys)
-
         forward = aten._scaled_dot_product_cudnn_attention.default
 
         def dense(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ...arguments import check_precision
 from ...checks import FLOATS, MAX_DIM
 from ...problem import Problem, Result, Tensors
 from ..base import using
@@ -49,11 +50,14 @@ class External(Adapter):
     ) -> None:
         if not callable(dense) or not (packed is None or callable(packed)):
             raise TypeError(f"a back end is made of functions; got {dense!r:.60} and {packed!r:.60}")
-        if precision not in ("exact", "int8", "fp8"):
-            raise ValueError(f"precision must be 'exact' or 'int8' or 'fp8'; got {precision!r}")
         self.functions = [dense] if packed is None else [dense, packed]
         self.parameters = [_parameters(function) for function in self.functions]
-        self.dtypes, self.max_dim, self.device, self.level = tuple(dtypes), max_dim, device, precision
+        self.dtypes, self.max_dim, self.device, self.level = (
+            tuple(dtypes),
+            max_dim,
+            device,
+            check_precision({"precision": precision}),
+        )
         named = (option for option, keyword in KEYWORDS.items() if any(keyword in x for x in self.parameters))
         self.has = (*["packed"] * (packed is not None), *named, *["sinks", "return_lse"] * lse)
 

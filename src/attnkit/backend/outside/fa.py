@@ -41,7 +41,7 @@ class FlashAttention(Adapter):
     summary = "FlashAttention-2"
     ran_on = "H100, torch's copy only"
     has = ("packed", "paged", "causal", "window", "softcap", "sinks", "alibi", "return_lse")
-    preferred = far = True
+    preferred = broadcasts = far = True
 
     def absent(self) -> str | None:
         without = torch.backends.cuda.is_built() and not torch.backends.cuda.is_flash_attention_available()
@@ -50,7 +50,7 @@ class FlashAttention(Adapter):
     def lacks(self, call: Call) -> str | None:
         for name in ("paged", "softcap", "alibi"):
             if name in call.needs and (reason := PACKAGE.missing()):
-                return f"torch's copy has no {name}, and {reason}"
+                return f"takes {name} only through the package, and {reason}"
         if call.problem.paged and call.problem.k.shape[1] % PAGE:
             return f"takes pages of a multiple of {PAGE} keys"
         return same_dims(call) or wrong_window(call)
@@ -63,9 +63,9 @@ class FlashAttention(Adapter):
 def _built_in(call: Call) -> Attend:
     forward, wanted, (left, right) = torch.ops.aten._flash_attention_forward.default, call.lse, call.window
     settings = (*(call.longest if call.ragged else (len(call.rows), len(call.keys))), 0.0, call.causal, False)
-    options = {"scale": call.problem.scale} | (
-        {"window_size_left": left, "window_size_right": right} if call.windowed else {}
-    )
+    options = {"scale": call.problem.scale}
+    if call.windowed:
+        options |= {"window_size_left": left, "window_size_right": right}
 
     def attend(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
         out, lse, *_ = forward(q, k, v, tensors.get("cu_q"), tensors.get("cu_k"), *settings, **options)
@@ -93,15 +93,8 @@ def _package(module: Any, call: Call) -> Attend:
         return out, lse if wanted else None
 
     def decode(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
-        out, lse = module.flash_attn_with_kvcache(
-            q[:, None],
-            k,
-            v,
-            cache_seqlens=tensors["lens"],
-            block_table=tensors["pages"],
-            return_softmax_lse=True,
-            **options,
-        )
+        batch = {"cache_seqlens": tensors["lens"], "block_table": tensors["pages"]}
+        out, lse = module.flash_attn_with_kvcache(q[:, None], k, v, return_softmax_lse=True, **batch, **options)
         return out[:, 0], lse[..., 0].T if wanted else None
 
     return decode if call.decodes else ragged if call.ragged else dense

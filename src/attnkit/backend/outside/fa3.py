@@ -27,7 +27,7 @@ class FlashAttention3(Adapter):
     library = Library(tuple(BUILDS), "pip install fa3-fwd")
     has = ("packed", "paged", "causal", "window", "softcap", "sinks", "return_lse")
     arches = (80, 90)
-    preferred = balances = far = True
+    preferred = balances = broadcasts = far = True
 
     @property
     def operators(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ...metadata import require
 from ...problem import Problem, Result, Tensors
 from ..base import Schedule
-from .adapter import Adapter, outside_graphs
+from .adapter import Adapter, capability
 from .call import Attend, Call
 from .libraries import Library
+from .wrapping import outside_graphs
 
 DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))
 WORKSPACE_BYTES = 128 << 20
@@ -31,7 +33,7 @@ class FlashInfer(Adapter):
     ran_on = "H100"
     library = Library(("flashinfer",), "pip install flashinfer-python")
     has = ("packed", "paged", "causal", "window", "softcap", "sinks", "return_lse")
-    balances = True
+    balances = broadcasts = True
 
     def lacks(self, call: Call) -> str | None:
         dims = call.problem.q.shape[3], call.problem.v.shape[3]
@@ -47,21 +49,31 @@ class FlashInfer(Adapter):
         options: dict[str, Any] = {"causal": call.causal, "window_left": call.left, "sm_scale": problem.scale}
         options["logits_soft_cap"] = problem.softcap
         terms, in_place = (*options.values(), problem.q.shape, problem.k.shape), call.in_place
+        # It would choose the same, on every call.
+        hopper = problem.q.device.type == "cuda" and capability(problem.q.device) == 90
+        single = functools.partial(single, return_lse=wanted, backend="fa3" if hopper else "auto", **options)
 
-        def dense(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
+        def one(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
+            result = single(q[0], k[0], v[0])
+            return (result[0][None], _natural(result[1][None])) if wanted else (result[None], None)
+
+        def each(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
             """A batch would need a planned wrapper, which no CUDA graph could keep."""
-            results = [single(q[i], k[i], v[i], return_lse=wanted, **options) for i in range(len(q))]
+            results = list(map(single, q, k, v))
             if not wanted:
-                return _stacked(results), None
-            return _stacked([out for out, _ in results]), _natural(_stacked([lse for _, lse in results]))
+                return torch.stack(results), None
+            out, lse = map(torch.stack, zip(*results, strict=True))
+            return out, _natural(lse)
 
         def ragged(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
             known = _planned.get(tensors["plan"], {}) if "plan" in tensors else {}
             if "plan" in tensors:
                 _check_fresh(known, tensors)
-            if terms not in known:
-                known[terms] = self._wrapper(problem, tensors, options)
-            wrapper, rows, keys = known[terms]
+            # A wrapper writes to its workspace, so streams cannot share one.
+            key = terms, q.is_cuda and torch._C._cuda_getCurrentRawStream(q.get_device())
+            if key not in known:
+                known[key] = self._wrapper(problem, tensors, options)
+            wrapper, rows, keys = known[key]
             shape = (*q.shape[:2], v.shape[-1])
             out = tensors["out"].view(shape) if in_place else q.new_empty(shape)
             lse = q.new_empty(q.shape[:2], dtype=torch.float32) if wanted else None
@@ -72,7 +84,9 @@ class FlashInfer(Adapter):
                 )
             return out, None if lse is None else _natural(lse)
 
-        return outside_graphs("FlashInfer plans on the host", ragged) if call.ragged else dense
+        if call.ragged:
+            return outside_graphs("FlashInfer plans on the host", ragged)
+        return one if problem.sequences == 1 else each
 
     def _wrapper(self, problem: Problem, tensors: Tensors, options: dict[str, Any]) -> tuple[Any, int, int]:
         """Planned for these lengths, with the number of queries and keys that they come to."""
@@ -98,10 +112,6 @@ class FlashInfer(Adapter):
 def _check_fresh(known: dict[Any, Any], tensors: Tensors) -> None:
     now = torch.cat([tensors["cu_q"], tensors["lens"], tensors["pages"].view(-1)])
     require("plan", now, now == known.setdefault("metadata", now), "is stale: refresh it after the metadata changes")
-
-
-def _stacked(parts: list[Tensor]) -> Tensor:
-    return parts[0][None] if len(parts) == 1 else torch.stack(parts)
 
 
 def _natural(lse: Tensor) -> Tensor:

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from ...kernels.eager.softmax import Running
 from ...metadata import Requests
-from ...problem import FAR, Problem, Result, Tensors
+from ...problem import Problem, Result, Tensors
 from ..base import Run, checked
-from .adapter import Adapter, additive, into_out, same_dims
+from .adapter import Adapter, same_dims
 from .call import Call
 from .libraries import Library
+from .wrapping import additive, into_out
 
 PAGING = Library(("vllm_gaudi.extension.ops",), "pip install vllm-gaudi")
 
@@ -34,8 +35,6 @@ class Hpu(Adapter):
 
     def misfit(self, call: Call) -> str | None:
         problem = call.problem
-        if "bias" in problem.specs and problem.specs["bias"].dtype != problem.q.dtype:
-            return f"takes a bias in q's dtype, and this one is {problem.specs['bias'].dtype}"
         if not problem.paged:
             return None
         if not call.decodes or call.lse:
@@ -100,12 +99,11 @@ def _prefill(problem: Problem, kernels: Any, tensors: Tensors) -> Result:
         out, lse = _with_statistics(q, k, v, mask, problem.scale, causal, mode)
         state = Running.finished(out, lse.where(live, -math.inf))
         out, lse = (state.with_sinks(tensors["sinks"][:, None, None]) if "sinks" in tensors else state).finish()
-        return out.transpose(1, 2).to(q.dtype).contiguous(), lse[
-            ..., 0
-        ].contiguous() if "lse" in problem.specs else None
-    valid = None if lens is None else lens.int()
-    out = kernels.FusedSDPA.apply(q, k, v, mask, 0.0, causal, problem.scale, mode, True, valid, side)
-    return (out if problem.uniform and mask is None else out.where(live, 0)).transpose(1, 2).contiguous(), None
+    else:
+        valid = None if lens is None else lens.int()
+        out = kernels.FusedSDPA.apply(q, k, v, mask, 0.0, causal, problem.scale, mode, True, valid, side)
+        out = out if problem.uniform and mask is None else out.where(live, 0)
+    return out.transpose(1, 2).to(q.dtype).contiguous(), lse[..., 0].contiguous() if "lse" in problem.specs else None
 
 
 def _with_statistics(
@@ -125,8 +123,7 @@ def _decode(problem: Problem, kernels: Any, tensors: Tensors) -> Result:
     q, table, (pages, size, _, _) = tensors["q"], tensors["page_table"], problem.k.shape
     (requests, width), lens = table.shape, tensors["kv_lens"][:, None]
     key = torch.arange(width * size, device=q.device)
-    real = (key < lens) & (key >= lens - 1 - min(problem.left, FAR >> 31))
-    real = real.view(-1, size)
+    real = ((key < lens) & (key >= lens - 1 - min(problem.left, len(key)))).view(-1, size)
     groups = torch.arange(requests, device=q.device).repeat_interleave(width)
 
     def fetch(cache: Tensor, blocks: Tensor, **_: Any) -> Tensor:

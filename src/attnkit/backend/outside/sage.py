@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem, Result, Tensors
-from .adapter import Adapter, capability, outside_graphs, same_dims
+from .adapter import Adapter, capability, same_dims
 from .call import Attend, Call
 from .libraries import Library
+from .wrapping import outside_graphs
 
 INSTALL = "pip install --no-build-isolation git+https://github.com/thu-ml/SageAttention"
 AUTO_ARCHES = (80, 86, 89, 90, 120, 121)
@@ -47,7 +48,7 @@ class Sage(Adapter):
     ran_on = "H100"
     library = Library(("sageattention",), INSTALL)
     max_dim = 128
-    top_left = balances = True
+    top_left = balances = broadcasts = True
 
     def __init__(
         self, name: str, function: str, level: str, arches: tuple[int, int], build: str = "", **settings: str

@@ -27,6 +27,7 @@ class Xformers(Adapter):
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     max_dim = 512
     has = ("packed", "paged", "causal", "window", "sinks", "bias", "mask", "return_lse")
+    broadcasts = True
 
     def absent(self) -> str | None:
         if reason := super().absent():

@@ -176,7 +176,7 @@ def _coded(problem: Problem) -> Config:
     # Taller tiles read less from L2, which saves power. But sparse blocks have 128 rows, and with a wide V a third
     # warpgroup has no registers to overlap its products, and spills at an edge.
     narrow = v_parts == (64,)
-    tall = problem.hooks.mask is None and (narrow or (not problem.banded and problem.mean_lengths[1] >= MANY_KEYS))
+    tall = problem.hooks.mask is None and (narrow or (problem.left == FAR and problem.keys_seen >= MANY_KEYS))
     config = Config(qk_parts, v_parts, 2 + tall, 128, hold_q=False, overlap=narrow or not tall, stages=4)
     return replace(config, q_stages=1 + config.overlap, precision="fp8", skips=problem.negligible > 0)
 
