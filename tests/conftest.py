@@ -39,7 +39,8 @@ def seed():
 
 def pytest_generate_tests(metafunc):
     if "run" in metafunc.fixturenames:
-        outside = OUTSIDE if metafunc.definition.get_closest_marker("outside") else {}
+        marker = metafunc.definition.get_closest_marker("outside")
+        outside = [name for name in OUTSIDE if marker and name in (marker.args or OUTSIDE)]
         metafunc.parametrize("run", [*RUNNERS, *outside], indirect=True)
 
 

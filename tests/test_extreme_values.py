@@ -4,7 +4,11 @@ import pytest
 import torch
 from harness import assert_rows
 
-pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+# With the libraries that `auto` chooses on other cards.
+pytestmark = [
+    pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str),
+    pytest.mark.outside("fa", "fa3"),
+]
 KEYS = 640
 
 

@@ -153,11 +153,11 @@ def test_launches_use_the_tensors_device_and_restore_the_current_one(monkeypatch
     ],
     ids=["past the end", "falling", "length"],
 )
-def test_bad_metadata_asserts_on_the_device(gpu, call):
-    if gpu.backend == "auto":
-        pytest.skip("is one of the others")
+@pytest.mark.parametrize("backend", ["hopper", "triton", "torch", "fa"])
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_bad_metadata_asserts_on_the_device(backend, call):
     code = (
-        f"import torch, attnkit; backend = {gpu.backend!r}; x = torch.ones(8, 1, 64).half().cuda()\n"
+        f"import torch, attnkit; backend = {backend!r}; x = torch.ones(8, 1, 64).half().cuda()\n"
         f"ints = lambda *values: torch.tensor(values).cuda()\n{call}; torch.cuda.synchronize()"
     )
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -225,6 +225,24 @@ def test_select_backend_takes_flash_attentions_keywords(name):
         attend(q, k, v, dropout_p=0.1)
 
 
+def test_a_selected_back_end_compiles():
+    torch.compiler.reset()
+    (q, k, v), slopes = CPU.dense(5, 9, heads=4), variants.alibi_slopes(4)
+    attend = torch.compile(attnkit.select_backend("torch"), fullgraph=True, backend="aot_eager")
+    assert_right(*attend(q, k, v, alibi_slopes=slopes), q, k, v, variant=variants.alibi(slopes))
+
+
+@pytest.mark.parametrize("backend", ["auto", "fa3"])
+def test_a_compiled_call_carries_its_hint_only_to_a_library(stand_in, backend):
+    torch.compiler.reset()
+    (q, k, v, offsets), graphs = stand_in("fa3").packed([77, 3]), []
+    call = torch.compile(
+        attnkit.varlen_attention, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    assert_right(*call(q, k, v, **offsets, max_seqlen_q=77, backend=backend, return_lse=True), q, k, v, **offsets)
+    assert (", 77)" in graphs[0].code) == (backend == "fa3")
+
+
 def test_a_ring_loop_on_each_library(library):
     q, k, v = library.dense(32, 64, batch=2, heads=4)
     attend = attnkit.select_backend(library.backend)
@@ -250,5 +268,8 @@ def test_processors(monkeypatch):
         misses = selection.plan.cache_info().misses
         attnkit.select_backend("ours", theirs)(q, k, v, causal=True)
         assert selection.plan.cache_info().misses == misses and "ours" not in BACKENDS
+    for options in ({"causal": True}, {"softcap": 3.0}, {"window_size": (5, 5)}, {"alibi_slopes": torch.ones(2)}):
+        with pytest.raises(ValueError, match="backend='sparse_sage' cannot run this call: has no"):
+            attnkit.select_backend("sparse_sage", tuned)(q, k, v, **options)
     with pytest.raises(ValueError, match="takes no attn_processor"):
         attnkit.select_backend("torch", tuned)

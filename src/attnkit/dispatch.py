@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import check_flag, check_precision, wrong_sparsity, wrong_variant
+from .backend import BACKENDS
 from .backend.base import Run
 from .forward_only import forward_only, needs_grad, recording
 from .hooks.tape import Tape, table_name
@@ -94,7 +95,9 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
         "auto" if get("backend") is None else get("backend"),
     )
     precision = None if get("precision") is None else check_precision(arguments)
-    out, lse = _with_variant(operands, get("variant"), (precision, *_sparse(get("sparsity")), get("longest")))
+    # torch.compile records a CUDA graph for each value of an integer operand.
+    longest = get("longest") if getattr(BACKENDS.get(get("backend", "auto")), "outside", False) else None
+    out, lse = _with_variant(operands, get("variant"), (precision, *_sparse(get("sparsity")), longest))
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
             raise ValueError("out must have the output's shape, and q's dtype and device")
