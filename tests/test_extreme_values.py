@@ -59,7 +59,10 @@ def test_huge_scores(run, dtype):
     q, k, v = run.dense(70, KEYS, dtype=dtype)
     out, lse = run(q * 8192, k * 8192, v)
     best = torch.einsum("bqhd,bkhd->bqhk", q.double(), k.double()).argmax(-1)
-    assert torch.equal(out[0, :, 0], v[0, best.flatten(), 0]) and lse.isfinite().all()
+    # FlashAttention's largest weight is not exactly 1 here, so it is rounded.
+    rounding = 2 * torch.finfo(dtype).eps * run.backend.startswith("fa")
+    torch.testing.assert_close(out[0, :, 0], v[0, best.flatten(), 0], rtol=rounding, atol=0)
+    assert lse.isfinite().all()
 
 
 def test_second_attempts_among_many_tiles(kernel, dtype):

@@ -84,14 +84,15 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
     tensors = {}
     if isinstance(arguments.get("variant"), Variant):
         arguments = _with_tape(arguments)
-    if isinstance(sparsity := arguments.get("sparsity"), (Blocks, Predicted)):
-        arguments = {**arguments, "sparsity": None, **sparsity.arguments}
     if (backend := current.get()) != "auto" and arguments.get("backend") in (None, "auto"):
         arguments = {**arguments, "backend": backend}
     if (longest := arguments.get("longest")) is not None:
         # Each value would be a plan of its own.
         arguments = {**arguments, "longest": power_of_two(longest) if longest > 0 else None}
     for name, x in arguments.items():
+        if name == "sparsity" and isinstance(x, (Blocks, Predicted)):
+            (_, numbers), (name, x) = x.arguments.items()
+            key.append(("sparse", numbers, True))
         if x is None:
             continue
         if (kind := type(x)) in _PLAIN:

@@ -46,7 +46,7 @@ class Blocks:
     mask: Tensor
     block_size: int | tuple[int, int] = TILE
     arguments: dict[str, Any] = field(init=False, repr=False)
-    """As a call carries it."""
+    """As a call carries it: its numbers, then its tensor."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.mask, Tensor) or self.mask.dtype != torch.bool:

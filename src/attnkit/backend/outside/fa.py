@@ -39,7 +39,7 @@ def offsets_of_lengths(tensors: Tensors) -> Tensor:
 class FlashAttention(Adapter):
     name = "fa"
     summary = "FlashAttention-2"
-    ran_on = "H100, torch's copy only"
+    ran_on = "H100"
     has = ("packed", "paged", "causal", "window", "softcap", "sinks", "alibi", "return_lse")
     preferred = broadcasts = far = True
 

@@ -23,7 +23,7 @@ WIDTHS = (64, 96, 128, 192, 256)
 class FlashAttention3(Adapter):
     name = "fa3"
     summary = "FlashAttention-3"
-    ran_on = "H100, `fa3-fwd` only"
+    ran_on = "H100"
     library = Library(tuple(BUILDS), "pip install fa3-fwd")
     has = ("packed", "paged", "causal", "window", "softcap", "sinks", "return_lse")
     arches = (80, 90)

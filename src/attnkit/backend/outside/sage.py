@@ -48,7 +48,7 @@ class Sage(Adapter):
     ran_on = "H100"
     library = Library(("sageattention",), INSTALL)
     max_dim = 128
-    top_left = balances = broadcasts = True
+    top_left = balances = True
 
     def __init__(
         self, name: str, function: str, level: str, arches: tuple[int, int], build: str = "", **settings: str
