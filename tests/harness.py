@@ -49,7 +49,8 @@ class Runner:
 
     def settled(self, *arguments, **options):
         """The call's options, with an LSE if there can be one. Skips the test if the back end refuses the call."""
-        for lse in (True, False)[not has_lse(options) :][: 1 + BACKENDS.get(self.backend, BACKENDS["torch"]).outside]:
+        outside = self.backend != "auto" and BACKENDS[self.backend].outside
+        for lse in (has_lse(options), *[False] * outside):
             tried = {"backend": self.backend, "return_lse": lse, **options}
             explanation = attnkit.explain(*arguments, **tried)
             if explanation.backend is not None:

@@ -54,16 +54,18 @@ def info(args: argparse.Namespace, console: Console) -> None:
 
 
 def support_table() -> str:
-    """What each back end declares, in Markdown."""
+    """What each back end declares, in Markdown. No library is imported."""
     rows = [["Name", "What it is", "Types", "Dims to", "Layouts", "Options", "Has run on"], ["---"] * 7]
-    for name, facts in backends().items():
-        dtypes = ", ".join(str(dtype).removeprefix("torch.") for dtype in facts["dtypes"])
-        own = ", ".join(option for option in facts["options"] if option not in COMMON_OPTIONS)
-        options, ran_on = "all" if facts["options"] == OPTIONS else own or "none", facts["ran_on"] or "**never run**"
-        rows.append(
-            [f"`{name}`", facts["summary"], dtypes, facts["max_dim"], ", ".join(facts["layouts"]), options, ran_on]
-        )
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    for name, backend in BACKENDS.items():
+        dtypes = ", ".join(str(dtype).removeprefix("torch.") for dtype in backend.dtypes)
+        own = ", ".join(option for option in backend.options if option not in COMMON_OPTIONS)
+        takes = [
+            str(backend.max_dim),
+            ", ".join(backend.layouts),
+            "all" if backend.options == OPTIONS else own or "none",
+        ]
+        rows.append([f"`{name}`", backend.summary, dtypes, *takes, backend.ran_on or "**never run**"])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def demo(_: argparse.Namespace, console: Console) -> None:

@@ -67,6 +67,11 @@ class Call(NamedTuple):
         return (self.left, self.right) if self.windowed else (-1, -1)
 
     @property
+    def scaled(self) -> bool:
+        """Whether the scale is not the default. A keyword costs a torch operator about a microsecond."""
+        return self.problem.scale != self.problem.q.shape[3] ** -0.5
+
+    @property
     def square(self) -> bool:
         return len(self.rows) == len(self.keys)
 

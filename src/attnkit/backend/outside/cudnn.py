@@ -32,20 +32,21 @@ class Cudnn(Adapter):
         return "needs two keys or more" if len(call.keys) < 2 else None
 
     def bind(self, call: Call) -> Attend:
-        aten, wanted, causal, scale = torch.ops.aten, call.lse, call.causal, call.problem.scale
+        aten, wanted, causal = torch.ops.aten, call.lse, call.causal
+        scale = {"scale": call.problem.scale} if call.scaled else {}
         batch, rows, keys = call.problem.q.shape[0], len(call.rows), len(call.keys)
         forward = aten._scaled_dot_product_cudnn_attention.default
 
         def dense(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
             bias = tensors["additive"].expand(batch, -1, rows, -1) if "additive" in tensors else None
             out, lse, *_ = forward(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, wanted, 0.0, causal, scale=scale
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, wanted, 0.0, causal, **scale
             )
             return out.transpose(1, 2), lse.flatten(2) if wanted else None
 
         def packed(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
             out, lse, *_ = aten._cudnn_attention_forward.default(
-                q, k, v, None, tensors["cu_q"], tensors["cu_k"], max(rows, 2), keys, wanted, 0.0, causal, scale=scale
+                q, k, v, None, tensors["cu_q"], tensors["cu_k"], max(rows, 2), keys, wanted, 0.0, causal, **scale
             )
             # Its layout depends on torch's release.
             return out, (lse[..., 0].T if lse.ndim == 3 else lse) if wanted else None

@@ -69,7 +69,7 @@ class External(Adapter):
 
     def misfit(self, call: Call) -> str | None:
         needed = [KEYWORDS[name] for name in call.needs if name in KEYWORDS]
-        needed += ["softmax_scale"] * (call.problem.scale != call.problem.q.shape[3] ** -0.5)
+        needed += ["softmax_scale"] * call.scaled
         absent = [keyword for keyword in needed if keyword not in self.parameters[call.ragged]]
         return f"its function does not name {' or '.join(absent)}" if absent else unmendable(call)
 

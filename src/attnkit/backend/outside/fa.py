@@ -63,7 +63,7 @@ class FlashAttention(Adapter):
 def _built_in(call: Call) -> Attend:
     forward, wanted, (left, right) = torch.ops.aten._flash_attention_forward.default, call.lse, call.window
     settings = (*(call.longest if call.ragged else (len(call.rows), len(call.keys))), 0.0, call.causal, False)
-    options = {"scale": call.problem.scale}
+    options = {"scale": call.problem.scale} if call.scaled else {}
     if call.windowed:
         options |= {"window_size_left": left, "window_size_right": right}
 
