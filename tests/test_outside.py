@@ -129,6 +129,16 @@ def test_hidden_memory(library, hidden, garbage):
     library.assert_right(*library(q, *spoiled, **options), q, k, v, **options)
 
 
+@needs_gpu
+def test_an_earlier_call_leaves_nothing_behind(library):
+    garbage = [x.fill_(math.nan) for x in library.dense(256, 256, batch=33, heads=8)]
+    for q_len, kv_len in ((1, 7), (9, 9), (257, 65)):
+        inputs = library.dense(q_len, kv_len)
+        library(*inputs)
+        library(*garbage)
+        library.check(*inputs)
+
+
 def test_a_sequences_own_nan_shows_and_spoils_no_other(library):
     q, k, v, offsets = library.packed([5, 9, 3])
     want = library.check(q, k, v, **offsets)[0]

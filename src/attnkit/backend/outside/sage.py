@@ -17,6 +17,9 @@ from .wrapping import outside_graphs
 INSTALL = "pip install --no-build-isolation git+https://github.com/thu-ml/SageAttention"
 AUTO_ARCHES = (80, 86, 89, 90, 120, 121)
 FIRST_DIMS = (64, 96, 128)
+AMPERE, TRITON = "sageattn_qk_int8_pv_fp16_cuda", "sageattn_qk_int8_pv_fp16_triton"
+AMPERE_KEYS = 64
+"""With fewer, that kernel multiplies whatever shared memory held by 0, which can give NaN. The Triton one steps in."""
 
 
 def on_default_stream(library: str, attend: Attend) -> Attend:
@@ -91,9 +94,12 @@ class Sage(Adapter):
         return same_dims(call)
 
     def bind(self, call: Call) -> Attend:
-        function, first, wanted = getattr(self.module, self.function), self.first_release, call.lse
+        first, wanted, device = self.first_release, call.lse, call.problem.q.device
+        ampere = self.function == "sageattn" and device.type == "cuda" and capability(device) == 80 and not first
+        short = (ampere or self.function == AMPERE) and len(call.keys) < AMPERE_KEYS
+        function = getattr(self.module, TRITON if short else self.function)
         options: dict[str, Any] = {"is_causal": call.causal, "sm_scale": call.problem.scale}
-        settings = options | self.settings | ({} if first else {"return_lse": wanted})
+        settings = options | ({} if short else self.settings) | ({} if first else {"return_lse": wanted})
 
         def dense(q: Tensor, k: Tensor, v: Tensor, tensors: Tensors) -> Result:
             result = function(q, k.clone() if first else k, v, tensor_layout="NHD", **settings)
@@ -106,13 +112,13 @@ class Sage(Adapter):
 
         if call.ragged:
             return outside_graphs("SageAttention reads packed lengths on the host", packed)
-        return dense if first or self.function.endswith("triton") else on_default_stream("SageAttention", dense)
+        return dense if first or self.function == TRITON else on_default_stream("SageAttention", dense)
 
 
 SAGES = (
     Sage("sage_auto", "sageattn", "fp8", (80, 999)),
-    Sage("sage_fp16", "sageattn_qk_int8_pv_fp16_cuda", "int8", (80, 999), "SM80_ENABLED", pv_accum_dtype="fp32"),
-    Sage("sage_fp16_triton", "sageattn_qk_int8_pv_fp16_triton", "int8", (80, 999)),
+    Sage("sage_fp16", AMPERE, "int8", (80, 999), "SM80_ENABLED", pv_accum_dtype="fp32"),
+    Sage("sage_fp16_triton", TRITON, "int8", (80, 999)),
     Sage("sage_fp8", "sageattn_qk_int8_pv_fp8_cuda", "fp8", (89, 999), "SM89_ENABLED", pv_accum_dtype="fp32+fp32"),
     Sage("sage_fp8_sm90", "sageattn_qk_int8_pv_fp8_cuda_sm90", "fp8", (90, 90), "SM90_ENABLED"),
 )
