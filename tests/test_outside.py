@@ -230,6 +230,12 @@ def test_the_first_sage_changes_no_key_and_gives_no_lse(stand_in):
     assert "came with SageAttention 2" in attnkit.backends()["sage_fp8"]["reason"]
 
 
+@pytest.mark.parametrize("keys", [9, 63, 64])
+def test_sages_float16_kernel_is_kept_from_short_rows(stand_in, keys):
+    run = Runner("sage_fp16", stand_in("sage").device, "sage_fp16")
+    run.check(*run.dense(5, keys))
+
+
 def test_a_lossy_back_end_says_so_and_keeps_to_a_stated_precision(stand_in):
     inputs = stand_in("sage").dense(SIZE, SIZE)
     assert attnkit.explain(*inputs, backend="sage_auto").precision == "fp8"

@@ -61,7 +61,13 @@ def sage():
         result = kernel.dense(q, k, v, **sage_rules(is_causal, sm_scale))
         return result if return_lse else result[0]
 
-    return {"sageattention": {"sageattn": sageattn, "sageattn_varlen": sageattn_varlen, "core": SimpleNamespace()}}
+    def ampere(q, k, v, **options):
+        """Under one tile of keys it reads stale shared memory."""
+        return sageattn(q, k, v * (math.nan if k.shape[1] < 64 else 1), **options)
+
+    functions = {"sageattn_qk_int8_pv_fp16_cuda": ampere, "sageattn_qk_int8_pv_fp16_triton": sageattn}
+    functions |= {"sageattn": sageattn, "sageattn_varlen": sageattn_varlen}
+    return {"sageattention": {**functions, "core": SimpleNamespace()}}
 
 
 def first_sage():
