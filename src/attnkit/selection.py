@@ -102,7 +102,7 @@ def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
             tensors[name] = x
             key.append((name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15))
         elif isinstance(x, (tuple, list)):
-            key.append((name, tuple(x), name == "sparse" or tuple(map(type, x))))
+            key.append((name, tuple(x), tuple(map(type, x))))
         else:
             key.append((name, x, kind))
     if "page_table" in tensors:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...hardware import usable
+from ...kernels.sizes import ceil_div
 from ...problem import Problem, Result, Spec, Tensors
 from ..base import Run, checked
 from .call import Attend, Call
@@ -114,7 +115,7 @@ def additive(problem: Problem, tensors: Tensors, rows: slice = ALL, keys: slice 
 def _aligned(x: Tensor, keys: int) -> Tensor:
     if x.shape[3] == keys and x.stride(3) == 1 and Spec.of(x).vectorized:
         return x
-    return x.new_empty(*x.shape[:3], -(-keys // 8) * 8)[..., :keys].copy_(x)
+    return x.new_empty(*x.shape[:3], ceil_div(keys, 8) * 8)[..., :keys].copy_(x)
 
 
 def outside_graphs(reason: str, attend: Attend) -> Attend:
