@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/attnkit demo
 
-test: .venv/tritons
+test: .venv/tritons .venv/transformers
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/dev
@@ -30,4 +30,10 @@ ifeq ($(shell uname),Linux)
 	$(BIN)/pip install --quiet --no-deps --target $@.new/oldest 'triton==3.6.*'
 	$(BIN)/pip install --quiet --no-deps --target $@.new/newest triton
 endif
+	mv $@.new $@
+
+# The integration is also tested on the oldest transformers.
+.venv/transformers: .venv/dev
+	rm -rf $@ $@.new
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $@.new 'transformers==5.17.*'
 	mv $@.new $@

@@ -179,7 +179,9 @@ def builder(family, card):
 
         pages, new = spec(9, 16, 2, 128, dtype=torch.float8_e4m3fn), spec(5, 2, 128)
         specs = {"key": pages, "value": pages, "k": new, "v": new, "k_scale": spec(2, dtype=FP32)}
-        assert write.program(specs | {"slots": spec(5, dtype=torch.int64)}, False, card).launches[0].fits()
+        ends = {"page_table": spec(1, 4, dtype=torch.int32), "kv_lens": spec(1, dtype=torch.int32)}
+        for places in ({"slots": spec(5, dtype=torch.int64)}, ends, ends | {"cu_seqlens": spec(2, dtype=torch.int32)}):
+            assert write.program(specs | places, False, card).launches[0].fits()
 
         def program(problem, card):
             return kernel.Binding(

@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
 from stand_ins import put_in_place  # noqa: E402
 
-from attnkit import registry, selection  # noqa: E402
+from attnkit import dispatch, registry, selection  # noqa: E402
 from attnkit.backend import BACKENDS  # noqa: E402
 
 if not GPU and importlib.util.find_spec("triton"):
@@ -131,3 +131,11 @@ def eager_to_share(monkeypatch):
     forget_plans()
     yield
     forget_plans()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each call that reaches attnkit, compiled or not. A model that bypasses it leaves this short."""
+    seen, planned = [], dispatch._planned
+    monkeypatch.setattr(dispatch, "_planned", lambda arguments: seen.append(arguments) or planned(arguments))
+    return seen

@@ -45,6 +45,22 @@ def test_only_the_slots_change(writer, layout, slots):
         assert torch.equal(stored.flatten(0, 1), expected)
 
 
+@pytest.mark.parametrize(
+    ("counts", "lens"), [(None, [2, 0, 7]), ([4, 0, 1], [9, 3, 1]), ([0, 0, 6], [0, 1, 6]), ([2, 3, 1], [0, 10, 5])]
+)
+def test_append_stores_each_requests_last_tokens(writer, counts, lens):
+    cache = attnkit.PagedKVCache(*storage("heads first", 7, 5, 2, 40, 24, writer.randn))
+    table, new = writer.ints([[3, 0], [6, 2], [1, 5]]), [writer.randn(6, 2, dim) for dim in (40, 24)]
+    want = [x.clone() for x in (cache.key, cache.value)]
+    tokens = [(b, at) for b, n in enumerate(counts or [2] * 3) for at in range(lens[b] - n, lens[b])]
+    for expected, x in zip(want, new, strict=True):
+        for token, (b, at) in enumerate(tokens):
+            if lens[b]:
+                expected[table[b, at // 5], at % 5] = x[token]
+    cache.append(*new, table, writer.ints(lens), counts and writer.offsets(counts))
+    assert torch.equal(cache.key, want[0]) and torch.equal(cache.value, want[1])
+
+
 def test_a_latent_cache_takes_keys_alone(writer):
     key, k = writer.randn(2, 4, 1, 576), writer.randn(2, 1, 576)
     cache = attnkit.PagedKVCache(key, key[..., :512])
@@ -132,6 +148,24 @@ def test_a_bad_write_changes_nothing(arguments, error, message):
     with pytest.raises(error, match=message):
         cache.write(*arguments)
     assert not bits(cache.key).any() and not bits(cache.value).any()
+
+
+@pytest.mark.parametrize(
+    ("table", "lens", "offsets", "message"),
+    [
+        ([[0], [1]], [3, 3], None, "not an equal number"),
+        ([[0], [1]], [2, 5], [0, 1, 3], "kv_lens must count"),
+        ([[0], [1]], [1, 1], [0, 1, 3], "kv_lens must count"),
+        ([[0], [2]], [2, 2], [0, 1, 3], "page_table must name pages from 0 to 1"),
+        ([[0], [1]], [2, 2], [0, 2, 4], "cu_seqlens must start at 0"),
+        ([[0], [1]], [2], [0, 1, 3], r"kv_lens must be \[2\]"),
+    ],
+)
+def test_a_bad_append_changes_nothing(table, lens, offsets, message):
+    cache = attnkit.PagedKVCache.allocate(2, 4, 2, 8, dtype=torch.float32)
+    with pytest.raises(ValueError, match=message):
+        cache.append(NEW, NEW, torch.tensor(table), torch.tensor(lens), offsets and torch.tensor(offsets))
+    assert not cache.key.any()
 
 
 def test_an_expanded_cache_cannot_be_written():

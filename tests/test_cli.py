@@ -9,6 +9,7 @@ from attnkit import cli
 from attnkit.bench.hooked import HOOKED
 from attnkit.bench.lossy import Lossy
 from attnkit.bench.measure import measure, measure_any, measure_step
+from attnkit.bench.models import Model
 from attnkit.bench.peers import sdpa
 from attnkit.bench.serving import Step
 from attnkit.bench.timing import Method
@@ -125,3 +126,27 @@ def test_a_peer_that_is_wrong_or_broken_is_not_timed():
 def test_flops_count_visible_pairs():
     assert Workload(2, 10, 3, 8).flops() == 4 * 2 * 100 * 3 * 8
     assert Workload(1, 10, 1, 8, causal=True, v_dim=4).flops() == 2 * 50 * 12
+
+
+TINY_T5 = {"d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+TINY_LLAMA = {"hidden_size": 288, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 9}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Model("T5-large", "encode", 40, batch=3, changes=TINY_T5),
+        Model("T5-large", "decode", 9, changes=TINY_T5),
+        Model("SmolLM2-135M", "prefill", 9, changes=TINY_LLAMA),
+        Model("SmolLM2-135M", "decode", 9, changes=TINY_LLAMA),
+        Model("Wan-1.3B", "block", 9, precision="fp8", changes={"dim": 32, "ffn_dim": 32, "num_heads": 2}),
+    ],
+    ids=str,
+)
+def test_only_our_copy_of_a_model_runs_on_attnkit(calls, model):
+    device = default_device()
+    prepare = model.prepare(device, "auto")
+    prepare(model.rival)()
+    assert not calls
+    result = measure_any(model, device, Method(rounds=1, burst_ms=1), "auto")
+    assert calls and result.best_peer == "sdpa" and result.errors["attnkit"] < 0.03

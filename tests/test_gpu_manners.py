@@ -52,6 +52,17 @@ def test_a_graph_sees_new_offsets_and_masks(gpu):
         assert_right(*dense(), q[None], k[None], v[None], mask=mask)
 
 
+@pytest.mark.parametrize("pairwise", [False, True])
+@pytest.mark.parametrize("band", [{}, {"causal": True, "window": (300, 0)}, {"causal": True, "q_offset": 20}], ids=str)
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_cache_that_grows_reuses_its_program(gpu, pairwise, band, queries):
+    """Earlier lengths come again, since their programs must not have changed."""
+    q, k, v = gpu.dense(queries, 5000, batch=2, heads=4, kv_heads=2)
+    for n in (1, 2, 15, 16, 17, 32, 500, 501, 512, 4999, 5000, 17, 500):
+        options = {"bias": gpu.randn(1, 4, queries, n), "mask": gpu.randn(2, 1, queries, n) > -1} if pairwise else {}
+        gpu.check(q, *(x[:, :n].transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)), **options, **band)
+
+
 def test_inputs_filled_late_on_a_side_stream(gpu):
     q, k, v = gpu.dense(200, 200)
     gpu(q, k, v.fill_(1))

@@ -68,6 +68,15 @@ def test_bias_views(run):
         run.check(q, k, v, bias=bias)
 
 
+@pytest.mark.parametrize("keys", [13, 203])
+def test_aligned_rows_of_a_bias_and_mask_that_end_anywhere(run, keys):
+    q, k, v = run.dense(70, keys, batch=2, heads=2)
+    bias, mask = run.randn(2, 2, 70, 208), run.randn(2, 1, 70, 208) > -1
+    bias[..., keys:], mask[..., keys:] = float("nan"), True
+    run.check(q, k, v, bias=bias[..., :keys], mask=mask[..., :keys])
+    run.check(q, k, v, bias=bias[..., :keys], kv_lens=run.ints([keys - 9, keys]), q_offset=5, window=(60, 200))
+
+
 def test_out_inside_a_buffer_leaves_the_rest_alone(run):
     q, k, v = run.dense(70, 90, batch=2, heads=2, dim=72)
     buffer = torch.full((2, 200, 2, 128), 7.0, dtype=q.dtype, device=run.device)

@@ -35,6 +35,15 @@ def test_the_demo_runs_when_installed(tmp_path, source):
     assert "error against float64" in output(site / "bin" / "attnkit", "demo", **settings)
 
 
+def test_the_oldest_transformers():
+    if not (oldest := ROOT / ".venv" / "transformers").exists():
+        pytest.skip("`make test` installs it")
+    # It brings its own huggingface_hub, which lacks the pytest plugin of the newer one.
+    env = {**os.environ, "PYTHONPATH": str(oldest), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert output(sys.executable, "-c", "import transformers; print(transformers.__version__)", env=env)[:5] == "5.17."
+    assert " passed" in output(sys.executable, "-m", "pytest", "tests/test_transformers.py", cwd=ROOT, env=env)
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", *(f"docs/{x}.md" for x in ("usage", "paged", "variants", "lossy", "backends"))]
 )

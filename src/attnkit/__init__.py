@@ -1,6 +1,6 @@
 """Attention for inference in PyTorch."""
 
-from . import sparse, variants
+from . import integrations, nn, sparse, variants
 from .allocator import OutOfPages, PageAllocator
 from .api import attention, explain, paged_attention, plan, varlen_attention
 from .backend.outside.external import External
@@ -28,7 +28,9 @@ __all__ = [
     "backends",
     "draw",
     "explain",
+    "integrations",
     "merge",
+    "nn",
     "paged_attention",
     "plan",
     "register_backend",

@@ -109,7 +109,7 @@ def paged_attention(
     Returns:
         `[tokens, heads, v_dim]` in q's dtype, or `(out, lse)` with `return_lse=True`.
     """
-    return dispatch(_paged(q, cache, page_table, kv_lens, cu_seqlens_q, draft_mask, plan, **options))
+    return dispatch(paged_arguments(q, cache, page_table, kv_lens, cu_seqlens_q, draft_mask, plan, **options))
 
 
 def plan(
@@ -123,7 +123,7 @@ def plan(
     **options: Unpack[Options],
 ) -> Plan:
     """Schedule a step once for all layers. Takes the arguments of `paged_attention`; q's values are not read."""
-    return Plan(_paged(q, cache, page_table, kv_lens, cu_seqlens_q, draft_mask, **options))
+    return Plan(paged_arguments(q, cache, page_table, kv_lens, cu_seqlens_q, draft_mask, **options))
 
 
 def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest: Any, **arguments: Any) -> Explanation:
@@ -132,7 +132,9 @@ def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest:
     Takes the arguments of `attention`, `varlen_attention` or `paged_attention`.
     """
     if isinstance(k, PagedKVCache):
-        arguments = _paged(q, k, *rest, **arguments) if v is None else _paged(q, k, v, *rest, **arguments)
+        arguments = (
+            paged_arguments(q, k, *rest, **arguments) if v is None else paged_arguments(q, k, v, *rest, **arguments)
+        )
     else:
         arguments |= dict(zip(_PACKED[: len(rest)], rest, strict=True))
         check_names(arguments.keys() - {"q_lens", "kv_lens", *_PACKED})
@@ -141,7 +143,7 @@ def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest:
     return choose(problem_of(signature(arguments)[0]))
 
 
-def _paged(
+def paged_arguments(
     q: Tensor,
     cache: PagedKVCache,
     page_table: Tensor | None = None,

@@ -24,6 +24,11 @@ def check_precision(arguments: dict[str, Any]) -> str:
     return value
 
 
+def refuse_dropout(name: str, rate: float) -> None:
+    if rate:
+        raise ValueError(f"attnkit is for inference, so {name} must be 0; got {rate}. Did you call model.eval()?")
+
+
 def wrong_sparsity(value: object) -> TypeError:
     return TypeError(f"sparsity must be an attnkit.sparse.Blocks or attnkit.sparse.Predicted; got {shown(value)}")
 

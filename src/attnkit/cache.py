@@ -45,6 +45,10 @@ class PagedKVCache:
             raise ValueError(f"key and value must be on one device; got {key.device} and {value.device}")
         self.key, self.value = key, value
         self.k_scale, self.v_scale = _scale("k_scale", k_scale, key), _scale("v_scale", v_scale, key)
+        self.filled: bool | Tensor = False
+        """What `CrossAttention` may read: nothing, anything, or so many tokens of each page."""
+        self.checked: tuple[object, ...] = (None,)
+        """The last table that it has held against that."""
 
     @classmethod
     def allocate(
@@ -91,6 +95,18 @@ class PagedKVCache:
             slots: For each token, `page * page_size + offset`, or -1 to skip it. No two may be the same.
         """
         write(self.key, self.value, self.k_scale, self.v_scale, k, v, slots)
+        self.filled = True
+
+    def append(
+        self, k: Tensor, v: Tensor | None, page_table: Tensor, kv_lens: Tensor, cu_seqlens: Tensor | None = None
+    ) -> None:
+        """Store tokens as the last ones of their requests. This is `write`, with the metadata of `paged_attention`.
+
+        Args:
+            kv_lens: Each request's keys, these included. A request with none is padding, and stores nothing.
+            cu_seqlens: `[requests + 1]` offsets into k. By default all requests have an equal number of tokens.
+        """
+        write(self.key, self.value, self.k_scale, self.v_scale, k, v, None, page_table, kv_lens, cu_seqlens)
 
     def __repr__(self) -> str:
         shapes = f"key={list(self.key.shape)}, value={list(self.value.shape)}"

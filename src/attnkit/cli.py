@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import platform
 from collections.abc import Sequence
 from importlib import metadata
@@ -21,6 +22,7 @@ from .bench.adapted import ADAPTED, Adapted
 from .bench.hooked import HOOKED
 from .bench.lossy import LOSSY
 from .bench.measure import OURS, AnyWorkload, Measurement, measure, measure_any
+from .bench.models import MODELS, Model
 from .bench.peers import sdpa
 from .bench.serving import STEPS, Step
 from .bench.timing import Method
@@ -29,7 +31,7 @@ from .checks import OPTIONS
 from .hardware import default_device
 from .selection import backends
 
-SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY, **ADAPTED}
+SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY, **ADAPTED, **MODELS}
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -117,6 +119,8 @@ def bench(args: argparse.Namespace, console: Console) -> None:
 
 
 def _runs(workload: AnyWorkload, device: torch.device) -> bool:
+    if isinstance(workload, Model) and not importlib.util.find_spec(workload.library):
+        raise ValueError(f"the {workload.name} workload needs {workload.library}: pip install {workload.library}")
     return not (isinstance(workload, Adapted) and BACKENDS[workload.backend].missing(device))
 
 

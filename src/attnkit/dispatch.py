@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,14 +33,19 @@ _SCHEMA = (
 _OPERANDS = [operand.split()[1].removesuffix("=None") for operand in _SCHEMA.split(", ")]
 
 
-def dispatch(arguments: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
+def dispatch(arguments: dict[str, Any], first: Callable[[], None] | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    """`first` runs once the arguments have passed their checks, so that a refused call writes nothing to a cache."""
     if recording():
         # The operator checks the rest when it runs, but its schema would convert these.
         for name in ("causal", "batch_invariant", "return_lse"):
             check_flag(arguments, name)
+        if first is not None:
+            first()
         out, lse = _through_operator(arguments)
     else:
         run, tensors = _planned(arguments)
+        if first is not None:
+            first()
         out, lse = _through_operator(arguments) if needs_grad(tensors.values()) else run(tensors)
     return out if lse is None else (out, lse)
 

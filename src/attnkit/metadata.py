@@ -46,13 +46,18 @@ def check_metadata(problem: Problem, tensors: Tensors) -> None:
 
 
 def require(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
-    """Raise ValueError on the CPU. Elsewhere assert on the device, so that the host never waits."""
-    if not valid.is_cpu:
+    """Raise ValueError on the CPU. Elsewhere, and in compiled code, assert on the device: the host never waits."""
+    if not valid.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(valid.all(), f"{name} {rule}")
     elif not valid.all():
         *row, at = (~valid).nonzero()[0].tolist()
         near = values[tuple(row)][max(at - 3, 0) : at + 4].tolist()
         raise ValueError(f"{name} {rule}; got {near} around index {', '.join(map(str, [*row, at]))}")
+
+
+def offsets_rule(cu: Tensor, into: str, size: int) -> tuple[Tensor, str]:
+    valid = torch.cat([cu[:1] == 0, cu[1:] >= cu[:-1]]) & (cu <= size)
+    return valid, f"must start at 0, never fall, and end within {into}'s {size} tokens"
 
 
 def _rules(problem: Problem, tensors: Tensors) -> Iterator[tuple[str, Tensor, str]]:
@@ -62,9 +67,7 @@ def _rules(problem: Problem, tensors: Tensors) -> Iterator[tuple[str, Tensor, st
             limit = "the keys that a row of page_table holds" if problem.paged else f"{x}'s length"
             yield lens, (tensors[lens] >= 0) & (tensors[lens] <= size), f"must lie from 0 to {limit}, {size}"
         if offsets in tensors:
-            cu = tensors[offsets]
-            valid = torch.cat([cu[:1] == 0, cu[1:] >= cu[:-1]]) & (cu <= size)
-            yield offsets, valid, f"must start at 0, never fall, and end within {x}'s {size} tokens"
+            yield offsets, *offsets_rule(tensors[offsets], x, size)
     if problem.key_capacity < problem.key_size:
         rule = (
             f"must give no sequence more keys than the bias, mask, blocks or a variant covers, {problem.key_capacity}"

@@ -191,10 +191,15 @@ class Problem:
         return {name: self.specs[name] for name in names if name in self.specs}
 
     @property
+    def pairwise_vectorized(self) -> bool:
+        """Whether there is one, and the rows of each are contiguous and start on 16 bytes. Batch mates set that."""
+        vectorized = [x.vectorized and x.shape[3] > 1 for x in self.pairwise.values()]
+        return bool(vectorized) and all(vectorized) and not self.invariant
+
+    @property
     def pairwise_aligned(self) -> bool:
-        """Whether there is one, and each can be read ALIGNED_KEYS keys at a time. Batch mates set their width."""
-        aligned = [x.vectorized and x.shape[3] % ALIGNED_KEYS == 0 for x in self.pairwise.values()]
-        return bool(aligned) and all(aligned) and not self.invariant
+        """Whether each can also be read ALIGNED_KEYS keys at a time to its end."""
+        return self.pairwise_vectorized and not any(x.shape[3] % ALIGNED_KEYS for x in self.pairwise.values())
 
     @property
     def ragged(self) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..hardware import hardware, usable
-from ..kernels.hopper.config import MAX_DIM, configure, lists_too_large, unreachable
+from ..kernels.hopper.config import LEAST_ROWS, MAX_DIM, configure, lists_too_large, unreachable
 from ..problem import Problem
 from .base import Run, too_long
 from .compiled import Compiled
@@ -47,7 +47,7 @@ class Hopper(Compiled):
         if problem.paged or problem.invariant:
             return None
         q_len, _ = problem.mean_lengths
-        rows = configure(problem).rows
+        rows = LEAST_ROWS if q_len <= MIN_FILL * LEAST_ROWS else configure(problem).rows
         if q_len <= MIN_FILL * rows:
             return f"{q_len:.0f} queries a sequence would leave much of each {rows}-row tile empty"
         tiles = problem.sequences * problem.q.shape[2] * -(-q_len // rows)

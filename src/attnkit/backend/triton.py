@@ -46,7 +46,7 @@ class Triton(Compiled):
         return usable(problem.q.device).branches
 
     def plan(self, problem: Problem) -> Run:
-        from ..kernels.portable.kernel import program
+        from ..kernels.portable.growing import loaded
 
-        run = self.plan_paged(problem) if problem.paged else program(problem, usable(problem.q.device)).load()
+        run = self.plan_paged(problem) if problem.paged else loaded(problem, usable(problem.q.device))
         return checked(problem, run) if problem.q.device.type == "cpu" else run

@@ -17,6 +17,7 @@ from .accuracy import Sample, StepSample
 from .adapted import Adapted
 from .hooked import Hooked
 from .lossy import Candidate, Lossy
+from .models import Model
 from .peers import Call, ours, peers
 from .serving import Step
 from .serving_peers import GRAPHED, Planned, own_ways, serving_peers
@@ -25,7 +26,9 @@ from .workloads import Inputs, Workload
 
 OURS = "attnkit"
 PLAIN = "no variant"
-AnyWorkload = Workload | Step | Hooked | Lossy | Adapted
+AnyWorkload = Workload | Step | Hooked | Lossy | Adapted | Model
+MODEL_DRIFT = 0.1
+"""Two right kernels round differently, and dozens of bfloat16 layers grow that to a few percent."""
 
 
 @dataclass(frozen=True)
@@ -155,9 +158,22 @@ def measure_adapted(workload: Adapted, device: torch.device, method: Method) -> 
     return Measurement(workload, workload.backend, race(calls, device, replace(method, eager=True)), errors, {})
 
 
+@torch.inference_mode()
+def measure_model(workload: Model, device: torch.device, method: Method, backend: str) -> Measurement:
+    """As Python calls. The error is against the model's own attention."""
+    prepare = workload.prepare(device, backend)
+    calls = {OURS: prepare(None), workload.rival: prepare(workload.rival)}
+    out, theirs = (call().float() for call in calls.values())
+    if not (error := float((out - theirs).norm() / theirs.norm())) < MODEL_DRIFT:
+        raise ArithmeticError(f"{workload} differs from the same model on {workload.rival} by {error:.2g}")
+    return Measurement(workload, backend, race(calls, device, replace(method, eager=True)), {OURS: error}, {})
+
+
 def measure_any(workload: AnyWorkload, device: torch.device, method: Method, backend: str) -> Measurement:
     if isinstance(workload, Workload):
         return measure(workload, device, method, backend)
+    if isinstance(workload, Model):
+        return measure_model(workload, device, method, backend)
     if isinstance(workload, Adapted):
         return measure_adapted(workload, device, method)
     if isinstance(workload, Lossy):

@@ -27,7 +27,7 @@ def table(title: str, rows: list[Measurement]) -> Table:
             row.backend,
             *(f"{row.microseconds[name]:.1f}" if name in row.microseconds else "-" for name in names),
             "-" if row.speedup is None else f"[{'green' if row.speedup >= 1 else 'red'}]{row.speedup:.2f}x",
-            f"{row.workload.flops() / row.microseconds[OURS] / 1e6:.3g}",
+            f"{row.workload.flops() / row.microseconds[OURS] / 1e6:.3g}" if row.workload.flops() else "-",
             f"{row.errors[OURS]:.1e}",
         )
     return result

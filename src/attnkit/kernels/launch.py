@@ -7,6 +7,7 @@ kernels. Here the arguments are laid out once, and a call fills in the addresses
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -105,23 +106,10 @@ class Launch:
         self.function, self.programs, self.arguments, self.target = function, programs, arguments, target
         self._leaves: list[Any] = []
         self._compiled: Any = None
-        self.identity = (compiler, function, self._describe(arguments), target, tuple(options.items()))
+        self._places: dict[tuple[str, ...], tuple[int, Any]] = {}
+        self._kinds = _shared(_describe(arguments, self._leaves))
+        self.identity = (compiler, function, self._kinds, target, tuple(options.items()))
         """All that the compiled code depends on."""
-
-    def _describe(self, x: Any) -> Any:
-        """The kind of each leaf, in the shape of `x`. Gathers the run-time leaves on the way."""
-        if x is None:
-            return None
-        if isinstance(x, tuple):
-            return _rebuild(x, map(self._describe, x))
-        if isinstance(x, tl.constexpr):
-            return _Constant(x.value)
-        if isinstance(x, (int, float)):
-            x = Number(x, type="fp32" if isinstance(x, float) else "i32")
-        self._leaves.append(x)
-        if isinstance(x, Pointer):
-            return f"*{TYPES[x.dtype]} {16 if x.aligned else 1}"
-        return f"{x.type} {x.multiple if isinstance(x, Number) else 1}"
 
     @property
     def compiled(self) -> Any:
@@ -159,6 +147,33 @@ class Launch:
     def load(self, device: int) -> None:
         """Put the kernel that was built on the current device."""
         self._handle = _handle(self.compiled, device)
+        # Plans are kept by the thousand, and each object that they hold lengthens the garbage collector's pauses.
+        del self.arguments, self._leaves
+
+    def changed(self, changes: dict[tuple[str, ...], Any]) -> Launch | None:
+        """A copy of a loaded launch without tensor maps, with new numbers in the arguments at these paths.
+
+        None if their kinds differ, since that is another kernel.
+        """
+        values = self._values.copy()
+        for path, new in changes.items():
+            (first, kinds), leaves = self._places.get(path) or self._find(path), list[Any]()
+            if _describe((new,), leaves)[1] != kinds:
+                return None
+            values[first : first + len(leaves)] = (None if type(x) is Pointer else x.value for x in leaves)
+        twin = copy.copy(self)
+        twin._values = values
+        return twin
+
+    def _find(self, path: tuple[str, ...]) -> tuple[int, Any]:
+        """An argument's first value, and its kinds."""
+        first, kinds, names = 0, self._kinds, self.function.arg_names
+        for name in path:
+            at = 1 + names.index(name)
+            first, kinds = first + sum(map(_count, kinds[1:at])), kinds[at]
+            names = kinds and getattr(kinds[0], "_fields", None)
+        self._places[path] = first, kinds
+        return first, kinds
 
     def __call__(self, tensors: Tensors, stream: int) -> None:
         values = self._values.copy()
@@ -172,13 +187,41 @@ class Launch:
         self.function[(self.programs,)](*_interpreted(self.arguments, tensors))
 
 
-@dataclass(frozen=True)
-class _Constant:
-    value: Any
+def _describe(arguments: tuple[Any, ...], leaves: list[Any]) -> tuple[Any, ...]:
+    """The tuple's type, then each item's kind. Gathers the run-time leaves on the way."""
+    kinds: list[Any] = [type(arguments)]
+    for x in arguments:
+        kind = type(x)
+        if x is None:
+            kinds.append(None)
+        elif kind is tl.constexpr:
+            kinds.append((kind, x.value))
+        elif isinstance(x, tuple):
+            kinds.append(_describe(x, leaves))
+        elif kind is Pointer:
+            leaves.append(x)
+            kinds.append((kind, TYPES[x.dtype], 16 if x.aligned else 1))
+        else:
+            leaf = x if kind is Number or kind is TensorMap else Number(x, 1, "fp32" if isinstance(x, float) else "i32")
+            leaves.append(leaf)
+            kinds.append((Number, leaf.type, 1 if kind is TensorMap else leaf.multiple))
+    return tuple(kinds)
 
 
-def _rebuild(like: Any, items: Iterator[Any]) -> Any:
-    return like._make(items) if hasattr(like, "_make") else tuple(items)
+def _count(described: Any) -> int:
+    """Its run-time leaves."""
+    kind, *items = described or (tl.constexpr,)
+    return sum(map(_count, items)) if issubclass(kind, tuple) else kind is not tl.constexpr
+
+
+@functools.cache
+def _shared(kinds: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One copy for all launches of a kernel."""
+    return kinds
+
+
+def _rebuild(kind: Any, items: Iterator[Any]) -> Any:
+    return kind._make(items) if hasattr(kind, "_make") else tuple(items)
 
 
 @functools.cache
@@ -187,16 +230,19 @@ def _compile(
 ) -> Any:
     constants, hints = {}, {}
 
-    def signature(kind: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(kind, tuple):
-            return _rebuild(kind, (signature(item, (*path, i)) for i, item in enumerate(kind)))
-        if not isinstance(kind, str):
-            constants[path] = kind and kind.value
+    def signature(described: Any, path: tuple[int, ...]) -> Any:
+        if described is None:
+            return signature((tl.constexpr, None), path)
+        kind, *items = described
+        if issubclass(kind, tuple):
+            return _rebuild(kind, (signature(item, (*path, i)) for i, item in enumerate(items)))
+        if kind is tl.constexpr:
+            constants[path] = items[0]
             return "constexpr"
-        name, multiple = kind.rsplit(" ", 1)
-        if multiple != "1":
-            hints[path] = [["tt.divisibility", int(multiple)]]
-        return name
+        name, multiple = items
+        if multiple != 1:
+            hints[path] = [["tt.divisibility", multiple]]
+        return "*" * (kind is Pointer) + name
 
     types = dict(zip(function.arg_names, signature(kinds, ()), strict=True))
     settings = {"enable_fp_fusion": True, "sanitize_overflow": False, **dict(options)}
@@ -218,7 +264,7 @@ def _handle(kernel: Any, device: int) -> int:
 
 def _interpreted(x: Any, tensors: Tensors) -> Any:
     if isinstance(x, tuple):
-        return _rebuild(x, (_interpreted(item, tensors) for item in x))
+        return _rebuild(type(x), (_interpreted(item, tensors) for item in x))
     if isinstance(x, Pointer):
         tensor = tensors[x.name].detach()
         if tensor.itemsize == x.dtype.itemsize:

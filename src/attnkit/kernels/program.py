@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -60,6 +61,11 @@ class Program:
                 for launch in self.launches + self.spares:
                     launch.load(self._device)
         return self
+
+    def with_launches(self, launches: list[Launch]) -> Program:
+        twin = copy.copy(self)
+        twin.launches = launches
+        return twin
 
     def __call__(self, tensors: Tensors) -> Result:
         self.run(tensors)

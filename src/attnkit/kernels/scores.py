@@ -36,6 +36,11 @@ class Scoring(NamedTuple):
     """The arguments of a variant's functions."""
 
 
+def pairwise_views(problem: Problem) -> dict[str, View | None]:
+    given, aligned = problem.pairwise, problem.pairwise_aligned
+    return {name: view(name, given.get(name), hinted=aligned) for name in ("bias", "mask")}
+
+
 def scoring(problem: Problem, target: Hardware, stages: Stages) -> Scoring:
     hooks = problem.hooks
     factor = (problem.softcap or problem.scale) * hooks.gain
@@ -45,8 +50,7 @@ def scoring(problem: Problem, target: Hardware, stages: Stages) -> Scoring:
         unit=factor if deferred else hooks.unit,
         cap_gain=problem.scale / problem.softcap if problem.softcap else None,
         gain=None if deferred else factor,
-        bias=view("bias", problem.pairwise.get("bias"), hinted=problem.pairwise_aligned),
-        mask=view("mask", problem.pairwise.get("mask"), hinted=problem.pairwise_aligned),
+        **pairwise_views(problem),
         sinks=vector(problem.specs, "sinks"),
         k_scale=vector(problem.specs, "k_scale") if hooks.key is None else None,
         v_scale=vector(problem.specs, "v_scale"),

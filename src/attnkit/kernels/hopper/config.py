@@ -16,6 +16,7 @@ from ..sizes import ceil_div
 
 SHARED_BYTES = 227 * 1024
 MAX_DIM = 256
+LEAST_ROWS = 128
 MANY_KEYS = 10240
 """Enough to repay the slow edge steps of three FP8 warpgroups."""
 
@@ -133,10 +134,12 @@ def unreachable(spec: Spec) -> str | None:
     """What TMA would need of this tensor that it lacks."""
     if not spec.vectorized or spec.shape[3] % 8:
         return "each head to be contiguous, to start on 16 bytes and to have a dim that is a multiple of 8"
+    return "smaller strides" if _too_far(spec) else None
+
+
+def _too_far(spec: Spec) -> bool:
     last_plane = (spec.shape[0] - 1) * spec.strides[0] + (spec.shape[2] - 1) * spec.strides[2]
-    if last_plane // plane_stride(spec) >= 1 << 30 or spec.strides[1] >= 1 << 34:
-        return "smaller strides"
-    return None
+    return last_plane // plane_stride(spec) >= 1 << 30 or spec.strides[1] >= 1 << 34
 
 
 def _parts(dim: int) -> tuple[int, ...]:
@@ -212,7 +215,7 @@ def _exponential(problem: Problem) -> Config:
         config = Config(qk_parts, v_parts, 2, 64 if wide or each_pair else 128, hold_q=not crowded, overlap=True)
     config = replace(config, precision=problem.precision)
     specs = problem.pairwise.values()
-    if problem.pairwise_aligned and not any(unreachable(x) or x.dtype == torch.float64 for x in specs):
+    if problem.pairwise_vectorized and not any(_too_far(x) or x.dtype == torch.float64 for x in specs):
         staged = replace(config, staged_bytes=sum(x.dtype.itemsize for x in specs))
         longer = replace(staged, keys=128 if max(dim, v_dim) <= 64 else 64)
         config = _deepest(longer) or _deepest(staged) or config

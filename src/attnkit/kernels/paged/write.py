@@ -33,6 +33,26 @@ class Shape(NamedTuple):
     slots: Any
 
 
+class Ends(NamedTuple):
+    """In place of slots: the tokens are each request's last."""
+
+    table: Any
+    kv_lens: Any
+    offsets: Any
+    each: Any
+    """The tokens of each request, if there are no offsets."""
+    requests: Any
+    room: Any
+    """The keys that a row of the table holds."""
+
+
+def _ends(specs: dict[str, Spec]) -> Ends:
+    requests, width = specs["page_table"].shape
+    table = view("page_table", specs["page_table"].arranged(0, 1, None, None))
+    lens, offsets = vector(specs, "kv_lens"), vector(specs, "cu_seqlens")
+    return Ends(table, lens, offsets, specs["k"].shape[0] // requests, requests, Number(width * specs["key"].shape[1]))
+
+
 def program(specs: dict[str, Spec], latent: bool, target: Hardware) -> Program:
     def side(name: str, store: str) -> Side:
         new, pages = (
@@ -44,12 +64,14 @@ def program(specs: dict[str, Spec], latent: bool, target: Hardware) -> Program:
     key, v_dim = specs["key"], specs["v"].shape[2] if "v" in specs else 0
     pages, page_size, heads, dim = key.shape
     width = min(power_of_two(max(dim, v_dim)), 256)
-    rows, height = specs["slots"].shape[0] * heads, 1024 // max(width, 16)
+    rows, height = specs["k"].shape[0] * heads, 1024 // max(width, 16)
     sides = side("k", "key"), side("v", "value") if v_dim else None
     shape = Shape(Number(rows), heads, page_size, Number(pages * page_size))
     # Where the two are the same memory, v is what stays.
     constants = (height, width, v_dim * latent, dim, v_dim, *FORMATS.get(key.dtype, (0, 0, 0.0)), target.chains)
-    arguments = (*sides, vector(specs, "slots"), shape, *map(tl.constexpr, constants))
+    # Triton 3.6 cannot compare a tuple that holds None with None, so `slots` says which of the two is given.
+    places = vector(specs, "slots"), None if "slots" in specs else _ends(specs)
+    arguments = (*sides, *places, shape, *map(tl.constexpr, constants))
     return Program(
         key.device, [Launch(write_kernel, ceil_div(rows, height), arguments, target, chained=True, debug=True)], {}
     )
@@ -82,10 +104,34 @@ def copy(side: Side, at: tl.tuple, kept: tl.tensor, columns: tl.tensor, wanted: 
 
 
 @triton.jit
+def last_slots(ends: Ends, token: tl.tensor, shape: Shape) -> tl.tensor:
+    """-1 for padding, and -2 if the metadata is wrong."""
+    if ends.offsets is None:
+        request = token // ends.each
+        start, stop = request * ends.each, (request + 1) * ends.each
+        ordered, padding = True, False
+    else:
+        request, span = token * 0, ends.requests
+        while span > 1:
+            middle = tl.minimum(request + span // 2, ends.requests - 1)
+            request = tl.where(element(ends.offsets, middle) <= token, middle, request)
+            span -= span // 2
+        start, stop = element(ends.offsets, request), element(ends.offsets, request + 1)
+        ordered, padding = (start <= token) & (stop <= shape.rows // shape.heads), token >= stop
+    length = element(ends.kv_lens, request)
+    position = length - (stop - token)
+    valid = ordered & (length >= stop - start) & (length <= ends.room) & (token < stop)
+    page = tl.load(row_of(ends.table, request, position // shape.page_size, 0), valid, -1).to(tl.int64)
+    slot = tl.where(page >= 0, page * shape.page_size + position % shape.page_size, -2)
+    return tl.where((length == 0) | padding, -1, slot)
+
+
+@triton.jit
 def write_kernel(
     k: Side,
     v: Side,
     slots: Vector,
+    ends: Ends,
     shape: Shape,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -100,7 +146,7 @@ def write_kernel(
     follow(CHAINED)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = tl.minimum(row, shape.rows - 1) // shape.heads, row % shape.heads
-    slot = element(slots, token)
+    slot = last_slots(ends, token, shape) if slots is None else element(slots, token)
     kept = (row < shape.rows) & (slot >= 0) & (slot < shape.slots)
     at = token, slot // shape.page_size, slot % shape.page_size, head
     for first in tl.static_range(0, max(DIM, V_DIM), WIDTH):
@@ -108,4 +154,8 @@ def write_kernel(
         copy(k, at, kept, columns, (columns >= K_FROM) & (columns < DIM), (MANTISSA, BIAS, LARGEST))
         if V_DIM > 0:
             copy(v, at, kept, columns, columns < V_DIM, (MANTISSA, BIAS, LARGEST))
-    tl.device_assert((slot >= -1) & (slot < shape.slots), "slots must be -1, or lie within the cache")
+    valid = (slot >= -1) & (slot < shape.slots)
+    if slots is None:
+        tl.device_assert(valid, "kv_lens must count the new tokens, and page_table must name their pages")
+    else:
+        tl.device_assert(valid, "slots must be -1, or lie within the cache")

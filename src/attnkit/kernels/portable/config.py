@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -73,7 +74,7 @@ def precision(problem: Problem, target: Hardware) -> str:
     return "bf16x6" if problem.q.dtype == torch.float32 and target.vendor == "cuda" else "ieee"
 
 
-def configs(problem: Problem, target: Hardware) -> list[Config]:
+def configs(problem: Problem, target: Hardware) -> tuple[Config, ...]:
     """The best tile first, then ever smaller ones for cards with less shared memory."""
     dim, v_dim, item = problem.q.shape[3], problem.v.shape[3], problem.q.dtype.itemsize
     eight, fp8 = problem.precision != "exact", problem.precision == "fp8"
@@ -122,7 +123,12 @@ def configs(problem: Problem, target: Hardware) -> list[Config]:
     )
     if target.vendor == "hip":
         config = replace(config, stages=2)
-    return [config for config in _shrinking(config) if config.tile_bytes(item) <= target.shared_bytes]
+    return _fitting(config, item, target.shared_bytes)
+
+
+@functools.cache
+def _fitting(best: Config, item: int, shared_bytes: int) -> tuple[Config, ...]:
+    return tuple(config for config in _shrinking(best) if config.tile_bytes(item) <= shared_bytes)
 
 
 def _shrinking(config: Config) -> Iterator[Config]:

@@ -102,7 +102,7 @@ def survey(
     for name, words in sizes.items():
         batch = batch._replace(**{name: Pointer("tables", torch.int32, offset=used)})
         used += words
-    align = TILE if problem.whole_tiles else ALIGNED_KEYS if problem.pairwise_aligned else 1
+    align = TILE if problem.whole_tiles else ALIGNED_KEYS if problem.pairwise_vectorized else 1
     arguments = (
         metadata(problem),
         batch,

@@ -1,0 +1,59 @@
+"""A back end for diffusers' attention dispatcher."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ..arguments import refuse_dropout
+from .common import Settings, attend, checked, mask_option
+
+_ours: set[str] = set()
+
+
+def register(name: str = "attnkit", **settings: Unpack[Settings]) -> str:
+    """Returns the name, for `model.set_attention_backend`. Registering a name again replaces its settings."""
+    given = checked(settings)
+    taken = name not in _ours and name in [member.value for member in AttentionBackendName]
+    if not isinstance(name, str) or name != name.lower() or not name or taken:
+        raise ValueError(f"name must be in lower case, and not one of diffusers' own; got {name!r}")
+
+    # The dispatcher passes only the arguments that are named here.
+    def backend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        return_lse: bool = False,
+        _parallel_config: Any = None,
+    ) -> Any:
+        refuse_dropout("dropout_p", dropout_p)
+        if _parallel_config is not None:
+            raise ValueError("attnkit's back end has no context parallelism")
+        if attn_mask is not None and attn_mask.shape == key.shape[:2]:
+            attn_mask = attn_mask[:, None, None]
+        options = {**given, **mask_option(attn_mask), "scale": scale, "return_lse": return_lse}
+        if is_causal:
+            options.update(causal=True, q_offset=0)
+        result = attend(query, key, value, options)
+        return (result[0], result[1].mT) if return_lse else result
+
+    _AttentionBackendRegistry.register(_member(name))(backend)
+    return name
+
+
+def _member(name: str) -> AttentionBackendName:
+    """The names are a closed enum, and diffusers has no public way to add one."""
+    if name not in _ours:
+        member = str.__new__(AttentionBackendName, name)
+        member._name_, member._value_ = name, name
+        AttentionBackendName._member_map_[name] = AttentionBackendName._value2member_map_[name] = member
+        _ours.add(name)
+    return AttentionBackendName(name)

@@ -1,0 +1,184 @@
+"""FlashAttention-2's functions, with its signatures: `from attnkit.integrations.flash_attn import flash_attn_func`.
+
+`deterministic` is about the backward pass and `num_splits` about speed, so neither changes anything here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api import attention, paged_arguments, paged_attention, varlen_attention
+from ..arguments import refuse_dropout
+from ..cache import PagedKVCache
+from ..dispatch import dispatch
+from ..flash_style import flash_options
+from ..packing import Packing, check_lengths
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """With `return_attn_probs`, `(out, lse, None)`."""
+    refuse_dropout("dropout_p", dropout_p)
+    options = flash_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return (
+        (*attention(q, k, v, **options, return_lse=True), None) if return_attn_probs else attention(q, k, v, **options)
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """With a `block_table`, k and v are pages, of any size."""
+    refuse_dropout("dropout_p", dropout_p)
+    options = flash_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = bool(return_attn_probs)
+    if block_table is None:
+        result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options)
+    else:
+        lens = cu_seqlens_k.diff()
+        result = paged_attention(q, PagedKVCache(k, v), block_table, lens, cu_seqlens_q=cu_seqlens_q, **options)
+    return (*result, None) if return_attn_probs else result
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    q, k, v = qkv.unbind(2)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    k, v = kv.unbind(2)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Any:
+    q, k, v = qkv.unbind(1)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    k, v = kv.unbind(1)
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Stores k and v behind each sequence's `cache_seqlens` tokens, and attends to all of them.
+
+    A cache without a `block_table` is a paged one in which each row is a page.
+    """
+    options = flash_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["return_lse"] = bool(return_softmax_lse)
+    _check_together(q, k, v, rotary_cos, rotary_sin, cache_seqlens)
+    if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
+        raise ValueError("block_table does not go with cache_batch_idx or cache_leftpad")
+    batch, cache = q.shape[0], PagedKVCache(k_cache, v_cache)
+    for name, x in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
+        if x is not None:
+            check_lengths(name, x, batch, q.device)
+    rows = cache_batch_idx
+    if block_table is None:
+        block_table = (torch.arange(batch, dtype=torch.int32, device=q.device) if rows is None else rows)[:, None]
+    held = cache.page_size * block_table.shape[-1] if cache_seqlens is None else cache_seqlens
+    if not isinstance(held, Tensor):
+        held = torch.full((batch,), held, dtype=torch.int32, device=q.device)
+    check_lengths("cache_seqlens", held, batch, q.device)
+    if k is not None and rotary_cos is not None and rotary_sin is not None:
+        tables = rotary_cos, rotary_sin, rotary_interleaved
+        q, k = _rotated(q, held, bool(causal) or "window" in options, *tables), _rotated(k, held, True, *tables)
+    lens = held if k is None else held + k.shape[1]
+
+    def store() -> None:
+        if k is not None and v is not None:
+            cache.append(k.flatten(0, 1), v.flatten(0, 1), block_table, lens)
+
+    if cache_leftpad is not None:
+        shown = torch.arange(cache.page_size, device=q.device) >= cache_leftpad[:, None, None, None]
+        options.update(kv_lens=lens, q_offset=lens - q.shape[1], mask=shown)
+        if rows is None:
+            return dispatch({"q": q, "k": k_cache[:batch], "v": v_cache[:batch], **options}, store)
+        store()
+        return attention(q, k_cache[rows], v_cache[rows], **options)
+    packing = Packing(q)
+    result = dispatch(paged_arguments(packing.pack(q), cache, block_table, lens, packing.offsets, **options), store)
+    if isinstance(result, tuple):
+        return packing.unpack(result[0]), packing.unpack_lse(result[1])
+    return packing.unpack(result)
+
+
+def _check_together(q: Any, k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:
+    if (k is None) != (v is None) or (cos is None) != (sin is None):
+        raise ValueError("k and v are given together or not at all, and so are rotary_cos and rotary_sin")
+    if (k is None and cos is not None) or (k is not None and cache_seqlens is None):
+        raise ValueError("rotary_cos needs the new k and v, and those need cache_seqlens, which says where they go")
+    for name, x in (("q", q), ("k", k), ("v", v))[: 1 if k is None else 3]:
+        if not isinstance(x, Tensor) or x.ndim != 4 or x.shape[0] != q.shape[0]:
+            raise ValueError(f"{name} must be [batch, seq, heads, dim]; got {getattr(x, 'shape', type(x).__name__)}")
+    if cos is not None and (cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > q.shape[3]):
+        raise ValueError(
+            f"rotary_cos and rotary_sin must be [positions, pairs], with at most {q.shape[3] // 2} pairs; "
+            f"got {list(cos.shape)} and {list(sin.shape)}"
+        )
+
+
+def _rotated(x: Tensor, first: Tensor, advances: bool, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Tokens are at `first` and on if it `advances`, and else all at `first`."""
+    positions = first[:, None] + torch.arange(x.shape[1], device=x.device) if advances else first[:, None]
+    cos, sin, pairs = cos[positions][:, :, None], sin[positions][:, :, None], cos.shape[1]
+    one, other = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    wide, turned = x.to(torch.promote_types(x.dtype, torch.float32)), x.clone()
+    turned[..., one] = wide[..., one] * cos - wide[..., other] * sin
+    turned[..., other] = wide[..., one] * sin + wide[..., other] * cos
+    return turned

@@ -1,0 +1,63 @@
+"""A paged call takes packed tokens. This packs a dense batch for it, and unpacks the result, without waiting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import INTEGERS
+from .metadata import require
+
+
+def check_lengths(name: str, lens: Any, count: int | None, device: torch.device) -> None:
+    if not isinstance(lens, Tensor) or lens.dtype not in INTEGERS:
+        raise TypeError(f"{name} must be an int32 or int64 tensor; got {getattr(lens, 'dtype', type(lens).__name__)}")
+    if lens.ndim != 1 or (count is not None and len(lens) != count) or lens.device != device:
+        wanted = f"[{'sequences' if count is None else count}] on {device}"
+        raise ValueError(f"{name} must be {wanted}, one for each sequence; got {list(lens.shape)} on {lens.device}")
+
+
+def offsets_of(lens: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lens.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+class Packing:
+    """Of `[batch, size, ...]` tensors like x. With `lens`, the padding goes behind all real tokens."""
+
+    def __init__(self, x: Tensor, lens: Tensor | None = None, name: str = "q_lens") -> None:
+        self.batch, self.size = batch, size = x.shape[:2]
+        self.offsets: Tensor | None = None
+        """None if each sequence has one token."""
+        self.places: Tensor | None = None
+        """Of each token among the packed ones. None if they keep their order."""
+        if lens is not None:
+            check_lengths(name, lens, batch, x.device)
+            require(name, lens, (lens >= 0) & (lens <= size), f"must lie from 0 to the padded length, {size}")
+            self.offsets = offsets = offsets_of(lens)
+            token = torch.arange(batch * size, device=x.device).view(batch, size)
+            real, padding = offsets[:-1, None] + token[:1], token + (offsets[-1] - offsets[1:, None])
+            self.places = torch.where(token[:1] < lens[:, None], real, padding).flatten()
+        elif size != 1:
+            self.offsets = torch.arange(batch + 1, dtype=torch.int32, device=x.device) * size
+
+    def pack(self, x: Tensor) -> Tensor:
+        x = x.flatten(0, 1)
+        return x if self.places is None else x.new_empty(x.shape).index_copy_(0, self.places, x)
+
+    def pack_pairs(self, name: str, x: Any) -> Tensor:
+        """A bias or mask, from `[batch, heads, size, keys]` to `[tokens, heads, keys]`."""
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor; got {type(x).__name__}")
+        full = x[(None,) * (4 - x.ndim)].transpose(1, 2)
+        if x.ndim > 4 or full.shape[0] not in (1, self.batch) or full.shape[1] not in (1, self.size):
+            wanted = f"[batch, heads, q_len, max_kv] = [{self.batch}, heads, {self.size}, max_kv]"
+            raise ValueError(f"{name} must broadcast to {wanted}; got {list(x.shape)}")
+        return full[0] if full.shape[:2] == (1, 1) else self.pack(full.expand(self.batch, self.size, -1, -1))
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return (x if self.places is None else x[self.places]).view(self.batch, self.size, *x.shape[1:])
+
+    def unpack_lse(self, lse: Tensor) -> Tensor:
+        return self.unpack(lse.mT).mT.contiguous()
