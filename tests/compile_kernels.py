@@ -172,7 +172,7 @@ def builder(family, card):
         from attnkit.kernels.portable.kernel import program
         from attnkit.kernels.portable.merge import merging_pairs
 
-        assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 3, BF16, card).launches[0].fits()
+        assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 4, card).launches[0].fits()
     else:
         from attnkit.kernels.hopper.paged import engines
         from attnkit.kernels.paged import kernel, write

@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("harness", "paging")
 from harness import Runner  # noqa: E402
+from ranks import Ranks  # noqa: E402
 from stand_ins import put_in_place  # noqa: E402
 
 from attnkit import dispatch, registry, selection  # noqa: E402
@@ -139,3 +140,9 @@ def calls(monkeypatch):
     seen, planned = [], dispatch._planned
     monkeypatch.setattr(dispatch, "_planned", lambda arguments: seen.append(arguments) or planned(arguments))
     return seen
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    yield (pool := Ranks())
+    pool.stop()

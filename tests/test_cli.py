@@ -12,6 +12,7 @@ from attnkit.bench.measure import measure, measure_any, measure_step
 from attnkit.bench.models import Model
 from attnkit.bench.peers import sdpa
 from attnkit.bench.serving import Step
+from attnkit.bench.spread import Spread
 from attnkit.bench.timing import Method
 from attnkit.bench.workloads import SHAPES, Workload
 from attnkit.hardware import default_device
@@ -126,6 +127,13 @@ def test_a_peer_that_is_wrong_or_broken_is_not_timed():
 def test_flops_count_visible_pairs():
     assert Workload(2, 10, 3, 8).flops() == 4 * 2 * 100 * 3 * 8
     assert Workload(1, 10, 1, 8, causal=True, v_dim=4).flops() == 2 * 50 * 12
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_rank_of_a_ring_is_replayed(causal):
+    workload = Spread(Workload(1, 256, 4, 64, causal, kv_heads=2), ranks=4)
+    result = measure_any(workload, default_device(), Method(rounds=1, burst_ms=1), "auto")
+    assert result.best_peer and not result.left_out and len(result.errors) == len(result.microseconds) >= 3
 
 
 TINY_T5 = {"d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2}

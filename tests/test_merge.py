@@ -16,7 +16,7 @@ def merge(request):
     if torch.cuda.is_available():
         return lambda parts: tuple(x.cpu() for x in attnkit.merge([(out.cuda(), lse.cuda()) for out, lse in parts]))
     pytest.importorskip("triton")
-    return lambda parts: attnkit.partial._fused(*zip(*parts, strict=True))
+    return lambda parts: attnkit.partial._fused(*attnkit.partial._outputs(*zip(*parts, strict=True)), parts)
 
 
 def part(value, lse, dtype=torch.float16):

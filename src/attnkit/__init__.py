@@ -1,6 +1,6 @@
 """Attention for inference in PyTorch."""
 
-from . import integrations, nn, sparse, variants
+from . import distributed, integrations, nn, sparse, variants
 from .allocator import OutOfPages, PageAllocator
 from .api import attention, explain, paged_attention, plan, varlen_attention
 from .backend.outside.external import External
@@ -26,6 +26,7 @@ __all__ = [
     "Variant",
     "attention",
     "backends",
+    "distributed",
     "draw",
     "explain",
     "integrations",

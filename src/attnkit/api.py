@@ -75,7 +75,7 @@ def varlen_attention(
     """
     # The checks of a packed batch have a better message for these two.
     check_names([name for name in options if name not in ("q_lens", "kv_lens")])
-    longest = _longest(max_seqlen_q, max_seqlen_k)
+    longest = longest_hint(max_seqlen_q, max_seqlen_k)
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must be a torch.Tensor; got None (dense batches go to attention)")
     offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "longest": longest}
@@ -138,7 +138,7 @@ def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest:
     else:
         arguments |= dict(zip(_PACKED[: len(rest)], rest, strict=True))
         check_names(arguments.keys() - {"q_lens", "kv_lens", *_PACKED})
-        longest = _longest(arguments.pop("max_seqlen_q", None), arguments.pop("max_seqlen_k", None))
+        longest = longest_hint(arguments.pop("max_seqlen_q", None), arguments.pop("max_seqlen_k", None))
         arguments |= {"q": q, "k": k, "v": v, "longest": longest}
     return choose(problem_of(signature(arguments)[0]))
 
@@ -167,7 +167,7 @@ def paged_arguments(
     return options
 
 
-def _longest(max_seqlen_q: Any, max_seqlen_k: object) -> Any:
+def longest_hint(max_seqlen_q: Any, max_seqlen_k: object) -> Any:
     """The hint for queries, unless the host would have to wait for it."""
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if hint is not None and not isinstance(hint, (int, torch.SymInt, Tensor, Integral)):

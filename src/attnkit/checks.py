@@ -23,6 +23,7 @@ from .arguments import (
 )
 from .hooks.graph import POSITIONS
 from .hooks.lowering import NO_HOOKS, Hooks, lower, with_blocks
+from .hooks.placing import entry_of, placed
 from .hooks.tape import Tape, table_name
 from .options import Options
 from .problem import FAR, FP8, Prediction, Problem, Spec, starts
@@ -34,6 +35,8 @@ MAX_DIM = 576
 _SETTINGS = get_type_hints(Prediction).values()
 OPTIONS = tuple(Options.__annotations__)
 _KNOWN = frozenset(OPTIONS)
+_OF_PARTS = ("first_rows", "first_keys", "k8")
+"""Where each sequence's part starts, and the keys' 8-bit copies if they were made elsewhere."""
 
 
 def check_names(given: Iterable[str]) -> None:
@@ -63,11 +66,16 @@ def describe(arguments: dict[str, Any]) -> Problem:
         if name in arguments:
             specs[name] = _pairwise(check_tensor(arguments, name, dtypes), name, q, k)
 
+    if part := arguments.get("part"):
+        specs |= {name: arguments[name] for name in _OF_PARTS if name in arguments}
+
     out_shape, lse_shape = (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], heads, q_size)
     outputs = {} if "out" in arguments else {"out": Spec.new(out_shape, q.dtype, q.device)}
     specs["out"] = (outputs.get("out") or _out(arguments, out_shape, q)).as_tokens()
     if check_flag(arguments, "return_lse"):
-        outputs["lse"] = Spec.new(lse_shape, torch.float32, q.device)
+        # A part's is merged, so it keeps all the precision that there is.
+        dtype = torch.promote_types(q.dtype, torch.float32) if part else torch.float32
+        outputs["lse"] = Spec.new(lse_shape, dtype, q.device)
         specs["lse"] = outputs["lse"].as_rows()
 
     left, right = check_window(arguments.get("window", (None, None)))
@@ -75,7 +83,8 @@ def describe(arguments: dict[str, Any]) -> Problem:
     hooks = _hooks(arguments, specs) if "variant" in arguments else NO_HOOKS
     block_size, prediction = _sparsity(arguments, specs, sequences)
     if block_size and not prediction:
-        hooks = with_blocks(hooks, specs["blocks"].shape, block_size)
+        first = [entry_of(name) for name in _OF_PARTS[:2] if name in specs]
+        hooks = with_blocks(hooks, specs["blocks"].shape, block_size, first)
     left, right = (mine if its is None else min(mine, its) for mine, its in ((left, hooks.left), (right, hooks.right)))
     unplaced = "kv_lens" in arguments and not arguments.keys() & {"q_lens", "q_offset", "page_table"}
     if unplaced and q_size > 1 and (min(left, right) < FAR or hooks.placed):
@@ -104,6 +113,7 @@ def describe(arguments: dict[str, Any]) -> Problem:
         longest=arguments.get("longest"),
         block_size=block_size,
         prediction=prediction,
+        part=part,
     )
     if hooks is not NO_HOOKS:
         _check_reach(problem)
@@ -120,12 +130,12 @@ def _hooks(arguments: dict[str, Any], specs: dict[str, Spec]) -> Hooks:
     offset = arguments.get("q_offset")
     if offset is None and not specs.keys() & {"kv_lens", "cu_seqlens_k", "page_table"}:
         offset = specs["k"].shape[1] - specs["q"].shape[1]
-    signed = not (isinstance(offset, int) and offset >= 0)
+    signed = "part" in arguments or not (isinstance(offset, int) and offset >= 0)
     hooks = lower(tape, tables, specs["q"].shape[3], specs["v"].shape[3], "bias" in specs, signed)
     for name, spec in (("return_lse", "lse"), ("sinks", "sinks")):
         if spec in specs and not hooks.softmax:
             raise ValueError(f"{name} needs a softmax, and the variant has none: its parts merge by adding them")
-    return hooks
+    return placed(hooks, arguments["part"], "first_keys" in specs) if "part" in arguments else hooks
 
 
 def _sparsity(arguments: dict[str, Any], specs: dict[str, Spec], sequences: int) -> tuple[Any, Prediction | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 import platform
 from collections.abc import Sequence
 from importlib import metadata
@@ -25,13 +26,14 @@ from .bench.measure import OURS, AnyWorkload, Measurement, measure, measure_any
 from .bench.models import MODELS, Model
 from .bench.peers import sdpa
 from .bench.serving import STEPS, Step
+from .bench.spread import REAL, SPREAD, Spread
 from .bench.timing import Method
 from .bench.workloads import SHAPES, Workload
 from .checks import OPTIONS
 from .hardware import default_device
 from .selection import backends
 
-SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY, **ADAPTED, **MODELS}
+SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY, **ADAPTED, **MODELS, **SPREAD}
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -96,8 +98,13 @@ def bench(args: argparse.Namespace, console: Console) -> None:
     if device.type == "cuda":
         if not torch.cuda.is_available():
             raise ValueError("--device cuda needs a GPU, and torch sees none")
+        if args.distributed:
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         device = default_device()
     suites = _suites(args, device)
+    if args.distributed:
+        suites = _across_ranks(suites, device)
+        console.quiet = torch.distributed.get_rank() > 0
     method = Method(args.eager, args.rounds, args.burst_ms)
     args.output.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[Measurement]] = {name: [] for name in suites}
@@ -113,9 +120,21 @@ def bench(args: argparse.Namespace, console: Console) -> None:
         console.print(report.table(name, suite))
     for name, reason in dict.fromkeys(item for row in rows for item in row.left_out.items()):
         console.print(f"{name} left out of some rows: {reason}", markup=False)
-    report.write_json(args.output / "bench.json", machine(device), method, results)
-    report.write_chart(args.output / "bench.png", machine(device)["device"], rows)
-    console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
+    if not console.quiet:
+        report.write_json(args.output / "bench.json", machine(device), method, results)
+        report.write_chart(args.output / "bench.png", machine(device)["device"], rows)
+        console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
+    if args.distributed:
+        torch.distributed.destroy_process_group()
+
+
+def _across_ranks(suites: dict[str, Sequence[AnyWorkload]], device: torch.device) -> dict[str, Sequence[AnyWorkload]]:
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        raise ValueError("--distributed needs torchrun: torchrun --nproc-per-node 8 -m attnkit bench --distributed")
+    if not all(isinstance(x, Workload) and x.shortest is None for suite in suites.values() for x in suite):
+        raise ValueError("--distributed takes only dense batches")
+    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return {name: [Spread(x) for x in suite if isinstance(x, Workload)] for name, suite in suites.items()}
 
 
 def _runs(workload: AnyWorkload, device: torch.device) -> bool:
@@ -128,6 +147,8 @@ def _suites(args: argparse.Namespace, device: torch.device) -> dict[str, Sequenc
     if unknown := [name for name in args.suites if name not in SUITES]:
         raise ValueError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
     shape = {name: value for name in _SHAPE if (value := getattr(args, name)) is not None}
+    if args.distributed and not (shape or args.page_size or args.suites):
+        return {"distributed": REAL[device.type]}
     if not (shape or args.page_size):
         names = args.suites or (["long", "packed"] if device.type == "cuda" else ["cpu"])
         return {name: [workload for workload in SUITES[name] if _runs(workload, device)] for name in names}
@@ -178,6 +199,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--backend", default="auto", help="attnkit's back end (default auto)")
     sub.add_argument("--device", choices=("cuda", "cpu"), help="default: the GPU if there is one")
     sub.add_argument("--eager", action="store_true", help="time Python calls, host included, not CUDA graph replays")
+    sub.add_argument("--distributed", action="store_true", help="under torchrun, shard each sequence among the ranks")
     sub.add_argument("--rounds", type=_positive, default=Method.rounds, help="bursts for each (default %(default)s)")
     sub.add_argument(
         "--burst-ms", type=_positive, default=Method.burst_ms, help="a burst's length (default %(default)s)"

@@ -22,7 +22,7 @@ _TENSORS = (
     *("q", "k", "v", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "sinks", "bias", "mask"),
     *("page_table", "draft_mask", "k_scale", "v_scale", "plan", "q_offset"),
 )
-_SCHEMA = (
+SCHEMA = (
     f"Tensor q, Tensor k, Tensor v, {''.join(f'Tensor? {name}, ' for name in _TENSORS[3:-1])}Tensor? q_offsets, "
     "SymInt? q_offset, SymInt[]? window, float? scale, float? softcap, bool causal, bool batch_invariant, "
     "str? plan_terms, bool return_lse, str backend, "
@@ -30,41 +30,37 @@ _SCHEMA = (
     "str? precision=None, float[]? sparse=None, Tensor? blocks=None, Tensor? amounts=None, SymInt? longest=None"
 )
 """Exported programs hold calls of this form, so a new operand goes at the end and has a default."""
-_OPERANDS = [operand.split()[1].removesuffix("=None") for operand in _SCHEMA.split(", ")]
+OPERANDS = [operand.split()[1].removesuffix("=None") for operand in SCHEMA.split(", ")]
 
 
 def dispatch(arguments: dict[str, Any], first: Callable[[], None] | None = None) -> Tensor | tuple[Tensor, Tensor]:
     """`first` runs once the arguments have passed their checks, so that a refused call writes nothing to a cache."""
     if recording():
-        # The operator checks the rest when it runs, but its schema would convert these.
-        for name in ("causal", "batch_invariant", "return_lse"):
-            check_flag(arguments, name)
-        if first is not None:
-            first()
-        out, lse = _through_operator(arguments)
+        out, lse = through_operator(arguments, first)
     else:
         run, tensors = _planned(arguments)
         if first is not None:
             first()
-        out, lse = _through_operator(arguments) if needs_grad(tensors.values()) else run(tensors)
+        out, lse = through_operator(arguments) if needs_grad(tensors.values()) else run(tensors)
     return out if lse is None else (out, lse)
 
 
 def _planned(arguments: dict[str, Any]) -> tuple[Run, Tensors]:
     run, tensors = look_up(plan, arguments)
     if "out" in tensors:
-        _check_apart(tensors)
-        # Autograd cannot see a kernel write, and may have saved the old values.
-        torch.autograd.graph.increment_version(tensors["out"])
+        claim_out(tensors)
     return run, tensors
 
 
-def _check_apart(tensors: Tensors) -> None:
+def claim_out(tensors: Tensors) -> None:
+    """Before it is written."""
     out = tensors["out"]
     storage = out.untyped_storage().data_ptr()
     for name, x in tensors.items():
         if name != "out" and x.untyped_storage().data_ptr() == storage and _overlap(x, out):
             raise ValueError(f"out shares memory with {name}, and inputs are never changed: give it its own tensor")
+    # Autograd cannot see a kernel write, and may have saved the old values.
+    torch.autograd.graph.increment_version(out)
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
@@ -82,7 +78,15 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return True
 
 
-def _through_operator(arguments: dict[str, Any]) -> Result:
+def through_operator(
+    arguments: dict[str, Any], first: Callable[[], None] | None = None, name: str = "attention", *more: Any
+) -> Result:
+    """The operator of that name has the operands of SCHEMA, and then `more`."""
+    # It checks the rest when it runs, but its schema would convert these.
+    for flag in ("causal", "batch_invariant", "return_lse"):
+        check_flag(arguments, flag)
+    if first is not None:
+        first()
     get = arguments.get
     offset, return_lse, given = get("q_offset"), bool(get("return_lse")), get("out")
     shared_offset = None if isinstance(offset, Tensor) else offset
@@ -103,7 +107,7 @@ def _through_operator(arguments: dict[str, Any]) -> Result:
     precision = None if get("precision") is None else check_precision(arguments)
     # torch.compile records a CUDA graph for each value of an integer operand.
     longest = get("longest") if getattr(BACKENDS.get(get("backend", "auto")), "outside", False) else None
-    out, lse = _with_variant(operands, get("variant"), (precision, *_sparse(get("sparsity")), longest))
+    out, lse = _with_variant(name, operands, get("variant"), (precision, *_sparse(get("sparsity")), longest, *more))
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
             raise ValueError("out must have the output's shape, and q's dtype and device")
@@ -122,40 +126,46 @@ def _sparse(sparsity: Any) -> tuple[Any, ...]:
     return [float(x) for x in given["sparse"]], given.get("blocks"), given.get("share or mass")
 
 
-def _with_variant(operands: tuple[Any, ...], variant: Variant | None, later: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def _with_variant(
+    name: str, operands: tuple[Any, ...], variant: Variant | None, later: tuple[Any, ...]
+) -> tuple[Tensor, Tensor]:
     """The variant's operands go between the others."""
     if variant is None:
-        return attention_operator(*operands, None, None, None, None, *later)
+        return getattr(torch.ops.attnkit, name)(*operands, None, None, None, None, *later)
     if not isinstance(variant, Variant):
         raise wrong_variant(variant)
     if torch.compiler.is_dynamo_compiling():
         from .tracing import attend
 
-        return attend(operands, variant, later)
+        return attend(name, operands, variant, later)
     tape, tables = recorded(variant, operands[0], operands[2])
-    return attention_operator(*operands, tape.text, tape.integers, tape.floats, tables, *later)
+    return getattr(torch.ops.attnkit, name)(*operands, tape.text, tape.integers, tape.floats, tables, *later)
 
 
-@torch.library.custom_op("attnkit::attention", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)")
-def attention_operator(*operands: Any) -> tuple[Tensor, Tensor]:
-    arguments, q = dict(zip(_OPERANDS, operands, strict=False)), operands[0]
+def arguments_of(operands: tuple[Any, ...]) -> dict[str, Any]:
+    arguments = dict(zip(OPERANDS, operands, strict=False))
     if (text := arguments.get("variant")) is not None:
         arguments["variant"] = Tape(text, tuple(arguments.pop("integers")), tuple(arguments.pop("floats")))
         arguments |= {table_name(number): table for number, table in enumerate(arguments.pop("tables"))}
     arguments["share or mass"] = arguments.pop("amounts", None)
     if (offsets := arguments.pop("q_offsets")) is not None:
         arguments["q_offset"] = offsets
-    run, tensors = _planned(arguments)
+    return arguments
+
+
+@torch.library.custom_op("attnkit::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)")
+def attention_operator(*operands: Any) -> tuple[Tensor, Tensor]:
+    run, tensors = _planned(arguments_of(operands))
     with torch.no_grad():
         out, lse = run(tensors)
-    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 
-@attention_operator.register_fake
-def _shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return_lse = rest[_OPERANDS.index("return_lse") - 3]
+def shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return_lse = rest[OPERANDS.index("return_lse") - 3]
     lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if return_lse else (0,)
     return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(lse_shape, dtype=torch.float32)
 
 
+attention_operator.register_fake(shapes)
 forward_only(attention_operator)

@@ -36,6 +36,24 @@ def _shape(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return grad.new_empty(shape, dtype=dtype)
 
 
+class _Ended(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.detach() for x in result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Tensor:
+        return _no_backward(grad, [], grad.dtype)
+
+
+def without_gradients(result: tuple[Tensor, Tensor | None], inputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """For a result that autograd did not see being made."""
+    if not needs_grad(inputs):
+        return result
+    out, *lse = _Ended.apply([x for x in result if x is not None], *inputs)
+    return out, lse[0] if lse else None
+
+
 def forward_only(operator: torch.library.CustomOpDef) -> None:
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         def note(x: Any) -> Any:

@@ -39,8 +39,13 @@ class Requests(NamedTuple):
 def check_metadata(problem: Problem, tensors: Tensors) -> None:
     for name, valid, rule in _rules(problem, tensors):
         require(name, tensors[name], valid, rule)
+    if problem.position_limit is not None:
+        check_positions(problem, Requests.of(problem, tensors))
+
+
+def check_positions(problem: Problem, each: Requests) -> None:
     if (limit := problem.position_limit) is not None:
-        _, q_len, _, offset = Requests.of(problem, tensors)
+        _, q_len, _, offset = each
         valid = (q_len == 0) | ((offset >= -limit) & (offset <= limit - q_len))
         require("q_offset", offset, valid, f"must put all queries from {-limit} to {limit - 1}, as the variant needs")
 

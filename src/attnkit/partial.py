@@ -62,32 +62,37 @@ def _outputs(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
-    if outs[0].is_cuda and (result := _fused(outs, lses)):
-        return result
-    out, lse = _outputs(outs, lses)
-    dtype = torch.promote_types(out.dtype, torch.float32)
-    states = (Running.finished(x, rows.mT[..., None].to(dtype)) for x, rows in zip(outs, lses, strict=True))
-    merged, rows = functools.reduce(Running.join, states).finish()
-    return out.copy_(merged), lse.copy_(rows[..., 0].mT)
+    return merge_into(*_outputs(outs, lses), zip(outs, lses, strict=True))
 
 
-def _fused(outs: list[Tensor], lses: list[Tensor]) -> Any:
+def merge_into(out: Tensor, lse: Tensor, parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """With no checks. The result may have any dtype and strides."""
+    parts = list(parts)
+    if not (out.is_cuda and _fused(out, lse, parts)):
+        dtype = torch.promote_types(out.dtype, torch.float32)
+        states = (Running.finished(x, rows.mT[..., None].to(dtype)) for x, rows in parts)
+        merged, rows = functools.reduce(Running.join, states).finish()
+        out.copy_(merged), lse.copy_(rows[..., 0].mT)
+    return out, lse
+
+
+def _fused(out: Tensor, lse: Tensor, parts: list[tuple[Tensor, Tensor]]) -> Any:
     """The result from one launch, or None if the kernel cannot give it."""
-    tensors = {}
-    for i, part in enumerate(zip(outs, lses, strict=True)):
+    tensors = {"out": out, "lse": lse}
+    for i, part in enumerate(parts):
         tensors[f"out{i}"], tensors[f"lse{i}"] = part
-    run = _plan(tuple(map(Spec.of, tensors.values())), _widest(outs))
+    run = _plan(tuple(map(Spec.of, tensors.values())))
     return run and run(tensors)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(specs: tuple[Spec, ...], dtype: torch.dtype) -> Run | None:
-    target = hardware(specs[0].device)
-    if isinstance(target, str) or 0 in specs[0].shape or dtype == torch.float64 or len(specs) > 2 * FUSED_PARTS:
+def _plan(specs: tuple[Spec, ...]) -> Run | None:
+    out, target = specs[0], hardware(specs[0].device)
+    if isinstance(target, str) or 0 in out.shape or out.dtype == torch.float64 or len(specs) > 2 + 2 * FUSED_PARTS:
         return None
     from .kernels.portable.merge import merging_pairs
 
-    return merging_pairs(specs, dtype, target).load()
+    return merging_pairs(specs, target).load()
 
 
 _operator = torch.library.custom_op("attnkit::merge", _merge, mutates_args=())

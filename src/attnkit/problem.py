@@ -12,6 +12,7 @@ from torch import Tensor
 from .hooks.analysis import relative_part
 from .hooks.graph import POSITIONS, Node
 from .hooks.lowering import Hooks
+from .hooks.placing import Part
 
 Tensors = dict[str, Tensor]
 """A call's tensors, by argument name."""
@@ -143,6 +144,8 @@ class Problem:
     """If `blocks` is yet to be made."""
     notes: tuple[str, ...] = ()
     """Why it runs more densely than the caller allows."""
+    part: Part | None = None
+    """If it is one rank's step in a larger call."""
 
     @property
     def q(self) -> Spec:
@@ -248,7 +251,7 @@ class Problem:
 
     @property
     def negligible(self) -> float:
-        return self.prediction.negligible if self.prediction else 0.0
+        return self.prediction.negligible if self.prediction else self.part.negligible if self.part else 0.0
 
     @property
     def keys_seen(self) -> float:

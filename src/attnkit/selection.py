@@ -164,16 +164,22 @@ def plan(key: tuple[Any, ...]) -> Run:
 
 
 def _stand_in(problem: Problem, tensors: Tensors, skipped: Tensor, result: Result) -> Result:
-    """Merges in attention to the mean key and value of each block that a prediction has skipped."""
-    (rows, keys), q, (out, lse) = block_size(problem), tensors["q"], result
+    (out, lse), rest = result, stand_in(problem, tensors, skipped)
+    assert lse is not None
+    merged, lse = merge([(out, lse.float()), rest])
+    return merged if "out" in problem.outputs else out.copy_(merged), lse if "lse" in problem.specs else None
+
+
+def stand_in(problem: Problem, tensors: Tensors, skipped: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention to the mean key and value of each block that a prediction has skipped."""
+    (rows, keys), q = block_size(problem), tensors["q"]
     arguments: dict[str, Any] = {x: tensors[f"pooled_{x}"][..., :-2].to(q.dtype).transpose(1, 2) for x in "kv"}
     arguments |= {"q": q, "q_lens": tensors.get("q_lens"), "scale": problem.scale, "softcap": problem.softcap}
     arguments |= {"sparsity": Blocks(skipped, (rows, 1)), "return_lse": True, "backend": problem.backend}
     run, own = look_up(plan, arguments)
-    rest, rest_lse = run(own)
-    assert lse is not None and rest_lse is not None
-    merged, lse = merge([(out, lse.float()), (rest, rest_lse + math.log(keys))])
-    return merged if "out" in problem.outputs else out.copy_(merged), lse if "lse" in problem.specs else None
+    out, lse = run(own)
+    assert lse is not None
+    return out, lse + math.log(keys)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .dispatch import attention_operator
 from .hooks.recording import Recorder, Symbol, symbols_in
 from .variant import NAMES, Variant, results, stand_ins
 
@@ -50,17 +49,18 @@ class _Indexing(TorchFunctionMode):
 
 @torch._dynamo.allow_in_graph
 def _attend(
-    operands: tuple[Any, ...], argument: Any, found: dict[str, Any], later: tuple[Any, ...]
+    name: str, operands: tuple[Any, ...], argument: Any, found: dict[str, Any], later: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
+    operator = getattr(torch.ops.attnkit, name)
     if not isinstance(argument, Symbol):
-        return attention_operator(*operands, None, None, None, None, *later)
+        return operator(*operands, None, None, None, None, *later)
     tape = argument.recorder.finish(found)
-    return attention_operator(*operands, tape.text, tape.integers, tape.floats, argument.recorder.tables, *later)
+    return operator(*operands, tape.text, tape.integers, tape.floats, argument.recorder.tables, *later)
 
 
-def attend(operands: tuple[Any, ...], variant: Variant, later: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    """`operands` are the operator's, up to those of the variant, and `later` those after."""
+def attend(name: str, operands: tuple[Any, ...], variant: Variant, later: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """`operands` are those of the operator of that name, up to those of the variant, and `later` those after."""
     arguments = _arguments(operands[0], operands[2])
     with _Indexing():
         found = results(variant, dict(zip(NAMES, arguments, strict=True)))
-    return _attend(operands, arguments[0], found, later)
+    return _attend(name, operands, arguments[0], found, later)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 
 class Compiled(Backend):
+    permutes = False
+    """Whether its FP8 copy of V has its keys out of order."""
+
     def engines(self, problem: Problem) -> Engines:
         """The kernels that it puts beside the portable ones."""
         from ..kernels.paged.kernel import Engines
@@ -47,6 +50,8 @@ class Compiled(Backend):
         return None if repays(problem, precision) else "the call is too small to repay making 8-bit copies"
 
     def precision(self, problem: Problem) -> tuple[str, str | None]:
+        if "k8" in problem.specs:
+            return problem.allowed, None
         first = None
         for precision in PRECISIONS[PRECISIONS.index(problem.allowed) : 0 : -1]:
             reason = obstacle(problem) or self.lacks(problem, precision) or self.gains_nothing(problem, precision)
@@ -54,6 +59,12 @@ class Compiled(Backend):
                 return precision, first
             first = first or reason
         return "exact", first
+
+    def copying_keys(self, problem: Problem) -> Pass:
+        """Fills the 8-bit copies of k and v, which its calls may then bring."""
+        from ..kernels.eight_bit.prepass import copying_keys
+
+        return copying_keys(problem, usable(problem.q.device), self.permutes).load().run
 
     def pooling(self, problem: Problem) -> Pass:
         from ..kernels.portable.pooling import pooling

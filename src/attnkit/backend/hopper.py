@@ -23,6 +23,7 @@ class Hopper(Compiled):
     summary = "Gluon kernel for NVIDIA Hopper (sm90)"
     dtypes = (torch.bfloat16, torch.float16)
     max_dim = MAX_DIM
+    permutes = True
 
     def missing(self, device: torch.device) -> str | None:
         if device.type != "cuda":

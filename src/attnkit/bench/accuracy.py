@@ -43,11 +43,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, x: Inputs, i: Tensor, head: int, kv
 class Sample:
     """Rows from all along the first, the last and some other sequences, for the first and last head."""
 
-    def __init__(self, x: Inputs) -> None:
+    def __init__(self, x: Inputs, shard: Tensor | None = None) -> None:
+        """Results may hold only the rows in `shard`."""
         self._x = x
         exact = []
         for q, k, v in zip(*map(self._sequences, x[:3]), strict=True):
-            rows, each = torch.tensor(_spread(len(q), ROWS), device=q.device), []
+            rows = torch.arange(len(q), device=q.device) if shard is None else shard
+            rows, each = rows[_spread(len(rows), ROWS)], []
             for head in _spread(q.shape[1], HEADS):
                 kv_head = head * k.shape[1] // q.shape[1]
                 own = q[rows, head].double(), k[:, kv_head].double(), v[:, kv_head].double()

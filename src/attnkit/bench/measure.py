@@ -10,23 +10,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..api import explain
+from ..api import attention, explain
 from ..cache import PagedKVCache
+from ..distributed import gather
 from ..variant import Variant
 from .accuracy import Sample, StepSample
 from .adapted import Adapted
 from .hooked import Hooked
-from .lossy import Candidate, Lossy
+from .lossy import ROW_ERRORS, Candidate, Lossy
 from .models import Model
 from .peers import Call, ours, peers
 from .serving import Step
 from .serving_peers import GRAPHED, Planned, own_ways, serving_peers
+from .spread import Spread, kernels, loop
 from .timing import Method, race
 from .workloads import Inputs, Workload
 
 OURS = "attnkit"
 PLAIN = "no variant"
-AnyWorkload = Workload | Step | Hooked | Lossy | Adapted | Model
+IDEAL = f"{OURS}: one device / ranks"
+AnyWorkload = Workload | Step | Hooked | Lossy | Adapted | Model | Spread
 MODEL_DRIFT = 0.1
 """Two right kernels round differently, and dozens of bfloat16 layers grow that to a few percent."""
 
@@ -169,9 +172,43 @@ def measure_model(workload: Model, device: torch.device, method: Method, backend
     return Measurement(workload, backend, race(calls, device, replace(method, eager=True)), {OURS: error}, {})
 
 
+def measure_spread(workload: Spread, device: torch.device, method: Method, backend: str) -> Measurement:
+    """As Python calls, beside a ring of each peer's kernel. A replay is also beside the one-device call."""
+    x, size, left_out = workload.base.inputs(device), workload.size, dict[str, str]()
+    if x.lengths is not None or x.q.shape[1] < size:
+        raise ValueError("a distributed workload is a dense batch with a query for each rank")
+    rank, sample = size // 2 if workload.ranks else torch.distributed.get_rank(), Sample(x)
+    whole = functools.partial(attention, *x[:3], causal=x.causal, precision=workload.precision, backend=backend)
+    own = {"": workload.replayed(x, rank, backend=backend)} if workload.ranks else workload.real(x, backend)
+
+    def error(call: Call) -> float:
+        if not workload.ranks:
+            return sample.error(gather(call(), layout=workload.layout))
+        rows = workload.shard(torch.arange(x.q.shape[1], device=device)[None], rank)[0]
+        return Sample(x, rows).error(call(), ROW_ERRORS.get(workload.precision))
+
+    calls = {OURS + suffix: call for suffix, call in own.items()}
+    errors = {name: error(call) for name, call in calls.items()}
+    for name, kernel in kernels(device).items():
+        with _excused(name, left_out):
+            call = loop(workload, x, rank, kernel)
+            errors[name], calls[name] = error(call), call
+    if workload.ranks:
+        errors[IDEAL], calls[IDEAL] = sample.error(whole(), ROW_ERRORS.get(workload.precision)), whole
+
+    def slowest(seconds: float) -> float:
+        return seconds if workload.ranks else float(gather(torch.tensor([seconds], device=device), dim=0).max())
+
+    times = race(calls, device, replace(method, eager=True), slowest=slowest)
+    times = {name: time / (size if name == IDEAL else 1) for name, time in times.items()}
+    return Measurement(workload, backend, times, errors, left_out)
+
+
 def measure_any(workload: AnyWorkload, device: torch.device, method: Method, backend: str) -> Measurement:
     if isinstance(workload, Workload):
         return measure(workload, device, method, backend)
+    if isinstance(workload, Spread):
+        return measure_spread(workload, device, method, backend)
     if isinstance(workload, Model):
         return measure_model(workload, device, method, backend)
     if isinstance(workload, Adapted):

@@ -47,19 +47,26 @@ def race(
     device: torch.device,
     method: Method,
     uncapturable: Container[str] = (),
+    slowest: Callable[[float], float] = float,
 ) -> dict[str, float]:
-    """Median microseconds a call, over shuffled bursts. Each candidate has run once already."""
+    """Median microseconds a call, over shuffled bursts. Each candidate has run once already.
+
+    Ranks that race together must make the same calls, so each takes its times from the `slowest`.
+    """
+    order = random.Random(0)
     graphed = device.type == "cuda" and not method.eager
     runs = {
         name: _graphed(call, device) if graphed and name not in uncapturable else (call, 1)
         for name, call in candidates.items()
     }
-    repeats = {name: max(1, int(method.burst_ms / 1e3 / _seconds(run, 1, device))) for name, (run, _) in runs.items()}
+    repeats = {
+        name: max(1, int(method.burst_ms / 1e3 / slowest(_seconds(run, 1, device)))) for name, (run, _) in runs.items()
+    }
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(method.rounds):
-        for name in random.sample(list(runs), len(runs)):
+        for name in order.sample(list(runs), len(runs)):
             run, calls = runs[name]
             # A GPU at its power limit keeps for a while the clock that the last candidate left it at.
             _seconds(run, max(1, repeats[name] // 2), device)
-            samples[name].append(_seconds(run, repeats[name], device) / calls * 1e6)
+            samples[name].append(slowest(_seconds(run, repeats[name], device)) / calls * 1e6)
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -83,15 +84,22 @@ class Hooks:
 NO_HOOKS = Hooks()
 
 
-def with_blocks(hooks: Hooks, shape: tuple[int, ...], size: tuple[int, int]) -> Hooks:
-    """With a mask from the tensor `blocks`, whose axes of size 1 broadcast."""
-    along = BATCH, HEAD, ROW // size[0], KEY // size[1]
+def with_blocks(hooks: Hooks, shape: tuple[int, ...], size: tuple[int, int], first: Sequence[Node] = ()) -> Hooks:
+    """With a mask from the tensor `blocks`, whose axes of size 1 broadcast.
+
+    If the call starts within its blocks, at the `first` row and key, they are a mask hook like any other.
+    """
+    row, key = (ROW + first[0], KEY + first[1]) if first else (ROW, KEY)
+    along = BATCH, HEAD, row // size[0], key // size[1]
     index = tuple(constant(0) if count == 1 else at for at, count in zip(along, shape, strict=True))
     kept, limits = make("widen", (make("fetch", index, bool, "blocks"),), bool), dict(hooks.limits)
+    hooks = replace(hooks, mask=kept if hooks.mask is None else hooks.mask & kept)
+    if first:
+        return hooks
     for name, count, each in zip(("row", "kv"), shape[2:], size, strict=True):
         if count != 1:
             limits[name] = min(count * each, limits.get(name, count * each))
-    return replace(hooks, mask=kept if hooks.mask is None else hooks.mask & kept, blocks=kept, limits=limits)
+    return replace(hooks, blocks=kept, limits=limits)
 
 
 def _value(name: str, result: Any, what: str = "a tensor or a number") -> Array:

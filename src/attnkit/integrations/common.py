@@ -52,7 +52,7 @@ def mask_option(mask: Tensor | None) -> dict[str, Any]:
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
 
 
-def adapted(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, ...]:
+def adapted(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """`[batch, seq, heads, dim]` tensors as SDPA would take them. Changes `options` to suit."""
     q, k, v = autocast(q, k, v)
     (batch, q_len, heads, _), (kv_batch, kv_len, _, _) = q.shape, k.shape

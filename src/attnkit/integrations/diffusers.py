@@ -8,8 +8,10 @@ from diffusers.models.attention_dispatch import AttentionBackendName, _Attention
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ..api import attention
 from ..arguments import refuse_dropout
-from .common import Settings, attend, checked, mask_option
+from ..distributed import gather, mesh_attention
+from .common import Settings, adapted, checked, mask_option
 
 _ours: set[str] = set()
 
@@ -35,17 +37,19 @@ def register(name: str = "attnkit", **settings: Unpack[Settings]) -> str:
         _parallel_config: Any = None,
     ) -> Any:
         refuse_dropout("dropout_p", dropout_p)
-        if _parallel_config is not None:
-            raise ValueError("attnkit's back end has no context parallelism")
-        if attn_mask is not None and attn_mask.shape == key.shape[:2]:
+        parallel = _parallel_config and _parallel_config.context_parallel_config
+        if attn_mask is not None and attn_mask.ndim == 2 and len(attn_mask) == len(key):
             attn_mask = attn_mask[:, None, None]
+        if parallel and attn_mask is not None and attn_mask.shape[-2:] == (1, key.shape[1]):
+            attn_mask = gather(attn_mask, parallel._mesh, dim=-1)  # Some models shard it with their keys.
         options = {**given, **mask_option(attn_mask), "scale": scale, "return_lse": return_lse}
         if is_causal:
             options.update(causal=True, q_offset=0)
-        result = attend(query, key, value, options)
+        tensors = adapted(query, key, value, options)
+        result = mesh_attention(*tensors, parallel._mesh, **options) if parallel else attention(*tensors, **options)
         return (result[0], result[1].mT) if return_lse else result
 
-    _AttentionBackendRegistry.register(_member(name))(backend)
+    _AttentionBackendRegistry.register(_member(name), supports_context_parallel=True)(backend)
     return name
 
 

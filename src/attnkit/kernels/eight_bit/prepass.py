@@ -6,7 +6,7 @@ from a sample of tokens. Only the scales of rows and tiles must cover every valu
 
 from __future__ import annotations
 
-import math
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from ..addressing import View, items_of, row_of, tile_of, view
 from ..batch import Batch, Sequence, sequence
 from ..chaining import follow
 from ..launch import Launch, Pointer
+from ..portable.survey import survey
+from ..program import Program
 from ..scores import pairwise
 from ..sizes import ceil_div
 from .levels import width
@@ -71,45 +73,78 @@ class Quantised(NamedTuple):
     """The name and layout of what a kernel reads for q, k and v."""
 
 
-def quantise(problem: Problem, target: Hardware, batch: Batch, permuted: bool = False) -> Quantised:
-    """If `permuted`, V's keys are stored in the order in which Hopper's registers hold their weights."""
+def _tiles(problem: Problem, tokens: int) -> tuple[int, int]:
+    """Their spacing, as in `Scales`, and their number."""
+    spacing = 1 if problem.packed else ceil_div(tokens, TILE.value)
+    return spacing, problem.sequences * spacing + problem.packed * (tokens // TILE.value)
+
+
+def _scale_starts(problem: Problem) -> list[int]:
+    """In `key_scales`: of the headers, of the ratios, and its end."""
+    kv_heads, (_, tiles) = problem.k.shape[2], _tiles(problem, problem.k.shape[1])
+    # A packed batch's tail counts as a sequence, whose statistics are read and never used.
+    words = (problem.sequences + 1) * STATISTICS.value * TILE.value, 2 * tiles, tiles * TILE.value
+    return list(itertools.accumulate(ceil_div(kv_heads * n, 32) * 32 for n in words))
+
+
+def key_copies(problem: Problem) -> dict[str, Spec]:
+    """All that a kernel reads in place of k, and for FP8 of v."""
+    (_, k_size, kv_heads, dim), device = problem.k.shape, problem.k.device
+    tiles = _tiles(problem, k_size)[1]
+    copies = {"k8": Spec.new((kv_heads, tiles, TILE.value, width(dim)), torch.int8, device)}
+    if problem.precision == "fp8":
+        copies["v8"] = Spec.new((kv_heads, tiles, width(problem.v.shape[3]), TILE.value), torch.float8_e4m3fn, device)
+    return copies | {"key_scales": Spec.new((_scale_starts(problem)[2],), torch.float32, device)}
+
+
+def quantise(
+    problem: Problem, target: Hardware, batch: Batch, permuted: bool = False, queries: bool = True
+) -> Quantised:
+    """If `permuted`, V's keys are stored in the order in which Hopper's registers hold their weights.
+
+    A call may bring its `key_copies`. One without `queries` makes them, and only samples q.
+    """
     copies = {name: (name, problem.specs[name]) for name in "qkv"}
     if problem.precision == "exact":
         return Quantised(None, [], {}, copies)
     (size, q_size, heads, dim), (_, k_size, kv_heads, v_dim) = problem.q.shape, problem.v.shape
-    device, count, keys = problem.q.device, problem.sequences, TILE.value
-    q_spacing, spacing = (1 if problem.packed else ceil_div(n, keys) for n in (q_size, k_size))
-    q_tiles, tiles = (count * n + problem.packed * (all // keys) for n, all in ((q_spacing, q_size), (spacing, k_size)))
+    device, count, of_keys = problem.q.device, problem.sequences, key_copies(problem)
+    (q_spacing, q_tiles), (spacing, tiles) = _tiles(problem, q_size * queries), _tiles(problem, k_size)
     scratch = {
-        "q8": Spec.new((size, q_size, heads, width(dim)), torch.int8, device),
-        "k8": Spec.new((kv_heads, tiles, keys, width(dim)), torch.int8, device),
+        "q8": Spec.new((size, q_size * queries, heads, width(dim)), torch.int8, device),
+        "row_scales": Spec.new((2 * size * heads * q_size * queries,), torch.float32, device),
     }
-    if problem.precision == "fp8":
-        scratch["v8"] = Spec.new((kv_heads, tiles, width(v_dim), keys), torch.float8_e4m3fn, device)
-    copies |= {
-        name[0]: (name, x.as_tokens() if name == "q8" else x.arranged(1, 2, 0, 3)) for name, x in scratch.items()
-    }
-    pairs = [Copy(view(x[0], problem.specs[x[0]], hinted=True), view(*copies[x[0]], hinted=True)) for x in scratch]
-
-    # A packed batch's tail counts as a sequence, whose statistics are read and never used.
-    words = [(count + 1) * kv_heads * STATISTICS.value * keys, 2 * size * heads * q_size, 2 * kv_heads * tiles]
-    starts = [sum(ceil_div(n, 32) * 32 for n in words[:i]) for i in range(4)]
-    scratch["scales"] = Spec.new((starts[3] + kv_heads * tiles * keys,), torch.float32, device)
-    channels, rows, headers, ratios = (Pointer("scales", torch.float32, True, start) for start in starts)
+    copies["q"] = "q8", scratch["q8"].as_tokens()
+    copies |= {name[0]: (name, of_keys[name].arranged(1, 2, 0, 3)) for name in ("k8", "v8") if name in of_keys}
+    q, k, v = (
+        None if copy[0] == name else Copy(view(name, problem.specs[name], hinted=True), view(*copy, hinted=True))
+        for name, copy in copies.items()
+    )
+    starts = 0, *_scale_starts(problem)[:2]
+    channels, headers, ratios = (Pointer("key_scales", torch.float32, True, start) for start in starts)
+    rows = Pointer("row_scales", torch.float32, True)
     scales = Scales(channels, rows, headers, ratios, heads, kv_heads, q_size, tiles, spacing)
 
-    key_mask = view("mask", problem.specs["mask"]) if problem.pads_keys else None
-    x = Tensors(pairs[0], pairs[1], pairs[2] if pairs[2:] else None, key_mask)
+    x = Tensors(q, k, v, view("mask", problem.specs["mask"]) if problem.pads_keys else None)
     constants = [*map(tl.constexpr, (dim, width(dim), v_dim, width(v_dim), target.chains))]
     options: dict[str, Any] = {"chained": True, "num_warps": WARPS}
-    programs = math.prod((count, kv_heads, len(pairs)))
-    sampling = Launch(sample_kernel, programs, (x, batch, scales, *constants), target, **options)
-    arguments = (x, batch, scales, Grid(count, q_tiles, q_spacing), *constants, tl.constexpr(permuted))
+    kinds = 0 if "k8" in problem.specs else 1 + (v is not None)
+    sampling = Launch(sample_kernel, count * kv_heads * (1 + kinds), (x, batch, scales, *constants), target, **options)
+    arguments = (x, batch, scales, Grid(count, q_tiles * queries, q_spacing), *constants, tl.constexpr(permuted))
     options |= {"maxnreg": REGISTERS} if target.vendor == "cuda" else {}
-    programs = q_tiles * heads + tiles * kv_heads * (len(pairs) - 1)
-    return Quantised(
-        scales, [sampling, Launch(quantise_kernel, programs, arguments, target, **options)], scratch, copies
+    copying = Launch(
+        quantise_kernel, q_tiles * queries * heads + tiles * kv_heads * kinds, arguments, target, **options
     )
+    if not kinds:
+        return Quantised(scales, [copying], scratch, copies)
+    return Quantised(scales, [sampling, copying], scratch | (of_keys if queries else {}), copies)
+
+
+def copying_keys(problem: Problem, target: Hardware, permuted: bool) -> Program:
+    """Fills the tensors of `key_copies`, for other calls to bring."""
+    batch, launches, scratch = survey(problem, target)
+    eight = quantise(problem, target, batch, permuted, queries=False)
+    return Program(problem.q.device, launches + eight.launches, scratch | eight.scratch)
 
 
 @triton.jit

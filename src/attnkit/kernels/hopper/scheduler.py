@@ -38,7 +38,9 @@ def order(problem: Problem, fades: bool, tiles: int, processors: int) -> Order:
     even = not (surveyed or fades) and problem.band(q_size, k_size) == (-q_size, k_size)
     # A survey, or a mask's listing, zeroes the counter in passing. Otherwise that takes a launch, which a short
     # run does not repay. Equal tiles in fixed rounds stay in step, and so share more of their K and V in L2.
-    claims = surveyed or (not even and tiles > CLAIM_ROUNDS * processors)
+    # A block that starts late, behind a transfer's kernel, must not keep a whole share of the tiles.
+    late = problem.part is not None and problem.part.shares_gpu
+    claims = surveyed or ((late or not even) and tiles > CLAIM_ROUNDS * processors)
     tail = 0 if even else TAIL_ROUNDS * processors if claims else tiles
     return Order(problem.q.shape[2], tail, int(claims))
 

@@ -70,17 +70,13 @@ def merging(
     return Launch(merge_kernel, ceil_div(size * tokens * heads, rows) * ceil_div(dim, width), arguments, target)
 
 
-def merging_pairs(specs: tuple[Spec, ...], dtype: torch.dtype, target: Hardware) -> Program:
-    """`specs` are those of the tensors out0, lse0, out1, lse1 and so on."""
+def merging_pairs(specs: tuple[Spec, ...], target: Hardware) -> Program:
+    """`specs` are those of the tensors out, lse, out0, lse0, out1, lse1 and so on."""
+    (out, lse), *pairs = ((x.as_tokens(), rows.as_rows()) for x, rows in zip(specs[::2], specs[1::2], strict=True))
     parts = tuple(
-        Part(view(f"out{i}", out.as_tokens(), hinted=True), view(f"lse{i}", lse.as_rows()), None)
-        for i, (out, lse) in enumerate(zip(specs[::2], specs[1::2], strict=True))
+        Part(view(f"out{i}", x, hinted=True), view(f"lse{i}", rows), None) for i, (x, rows) in enumerate(pairs)
     )
-    device = specs[0].device
-    out, lse = Spec.new(specs[0].shape, dtype, device), Spec.new(specs[1].shape, torch.float32, device)
-    return Program(
-        device, [merging(parts, 1, 1, out.as_tokens(), lse.as_rows(), None, True, target)], {"out": out, "lse": lse}
-    )
+    return Program(out.device, [merging(parts, 1, 1, out, lse, None, True, target)], {})
 
 
 @triton.jit
