@@ -99,7 +99,8 @@ def traffic():
         return exchange(team, data, sent, received)
 
     def planning(key):
-        return lambda tensors: events.append(("attend", dict(tensors))) or plan(key)(tensors)
+        run = plan(key)
+        return lambda tensors: events.append(("attend", dict(tensors))) or run(tensors)
 
     with mock.patch.object(Team, "exchange", sending), mock.patch("attnkit.distributed.ring.plan", planning):
         yield events

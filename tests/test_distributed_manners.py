@@ -215,7 +215,7 @@ def context_parallel(name, ring, ulysses):
         with mock.patch("torch.accelerator.device_count", lambda: 1):  # diffusers divides by it, even on the CPU.
             model.enable_parallelism(config=config)
         with traffic() as events:
-            torch.testing.assert_close(model(**inputs).sample, want, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(model(**inputs, return_dict=False)[0], want, rtol=1e-4, atol=1e-4)
     assert sum(what == "send" for what, _ in events) >= count
     (q, k, v), keep = runner().dense(9, 9, 2, 4), torch.rand(2, 9).to(DEVICE) > 0.3
     for mask in (keep, distributed.shard(keep)):

@@ -35,7 +35,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 class Model:
     name: str
     task: str
-    """encode, prefill, decode or block."""
+    """encode, prefill, block, decode, or redecode, which is always the same step."""
     tokens: int
     batch: int = 1
     precision: Any = None
@@ -98,22 +98,25 @@ def _language(workload: Model) -> tuple[Any, Callable[[Any], Call]]:
         shown = torch.arange(workload.tokens) < lengths[:, None]
         return model, lambda twin: lambda: twin.encoder(ids, shown).last_hidden_state
     memory = torch.randn(workload.batch, workload.tokens, config.hidden_size).bfloat16()
-    return model, lambda twin: _decoding(twin, ids, memory)
+    return model, lambda twin: _decoding(twin, ids, memory, workload.task == "redecode")
 
 
-def _decoding(model: Any, ids: Tensor, memory: Tensor) -> Call:
+def _decoding(model: Any, ids: Tensor, memory: Tensor, repeats: bool) -> Call:
     """Each call is the next step, so that it meets a new length, until the model runs out of positions."""
     if model.config.is_encoder_decoder:
         decoder, prompt, given = model.decoder, ids[:, :4], {"encoder_hidden_states": memory}
     else:
         decoder, prompt, given = model, ids, {}
-    steps = itertools.cycle(range(prompt.shape[1], getattr(model.config, "max_target_positions", 1 << 30)))
+    last = 1 << 30 if repeats else getattr(model.config, "max_target_positions", 1 << 30)
+    steps = itertools.cycle(range(prompt.shape[1], last))
     cache = None
 
     def step() -> Tensor:
         nonlocal cache
         if next(steps) == prompt.shape[1]:
             cache = decoder(prompt, **given, use_cache=True).past_key_values
+        elif repeats and cache is not None:
+            cache.crop(-1)
         return decoder(ids[:, :1], **given, past_key_values=cache, use_cache=True).last_hidden_state
 
     return step
@@ -129,8 +132,8 @@ MODELS = {
         Model("Wan-1.3B", "block", 32760, precision="fp8"),
     ],
     "models-decode": [
-        *(Model(name, "decode", 500) for name in ("Llama-8B", "SmolLM2-135M", "Gemma2-2B", "T5-large")),
-        Model("Whisper-small", "decode", 1500),
-        Model("Llama-8B", "decode", 32000),
+        Model(name, task, tokens)
+        for name, tokens in (*((name, 1500 if "Whisper" in name else 500) for name in CONFIGS), ("Llama-8B", 32000))
+        for task in ("decode", "redecode")
     ],
 }
