@@ -1,7 +1,7 @@
 """Real processes in one gloo group on loopback. A test sends them all a function, and gets what each returns."""
 
-import contextlib
 import datetime
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -21,6 +21,7 @@ GROUPS = {}
 
 def _serve(rank, size, port, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
@@ -54,8 +55,8 @@ class Ranks:
             self.processes[-1].start()
             pipe.close()
 
-    def __call__(self, function, *arguments, members=None):
-        """A rank that has died gives None."""
+    def __call__(self, function, *arguments, members=None, doomed=None):
+        """Only the `doomed` rank may die."""
         if not self.processes:
             self._start()
         waiting = {self.pipes[rank]: rank for rank in members or range(self.size)}
@@ -66,11 +67,13 @@ class Ranks:
             ready = multiprocessing.connection.wait(waiting, PATIENCE)
             for pipe in ready:
                 rank = waiting.pop(pipe)
-                with contextlib.suppress(EOFError):
+                try:
                     passed, results[rank] = pipe.recv()
-                    if not passed:
-                        self.stop()
-                        pytest.fail(f"rank {rank}: {results[rank]}", pytrace=False)
+                except EOFError:
+                    passed, results[rank] = rank == doomed, "died"
+                if not passed:
+                    self.stop()
+                    pytest.fail(f"rank {rank}: {results[rank]}", pytrace=False)
             if not ready:
                 self.stop()
                 pytest.fail(f"ranks {list(waiting.values())} hang")

@@ -1,5 +1,6 @@
 """Faults, long rings, diffusers' context parallelism, and programs under torchrun."""
 
+import contextlib
 import datetime
 import json
 import os
@@ -136,11 +137,11 @@ def one_rank_dies(when):
 def test_a_rank_that_dies_makes_the_others_raise(when):
     pool = Ranks(3)
     try:
-        first, dead, last = pool(one_rank_dies, when)
+        first, dead, last = pool(one_rank_dies, when, doomed=1)
     finally:
         pool.stop()
     # Any other timeout is minutes long.
-    assert dead is None and max(first, last) < 10 * TIMEOUT
+    assert dead == "died" and max(first, last) < 10 * TIMEOUT
 
 
 def replayed_error(ranks, causal):
@@ -195,9 +196,15 @@ def with_nccl():
 def test_nccl_with_one_rank_never_waits_and_is_captured():
     pool = Ranks(1)
     try:
-        assert pool(with_nccl) == [None]
+        pool(with_nccl)
     finally:
         pool.stop()
+
+
+def gather_on_the_host(x, dim, group):
+    parts = [x.cpu() for _ in range(group.size())]
+    dist.all_gather(parts, x.cpu().contiguous(), group)
+    return torch.cat(parts, dim).to(x.device)
 
 
 def context_parallel(name, ring, ulysses):
@@ -214,7 +221,9 @@ def context_parallel(name, ring, ulysses):
         config = ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses, mesh=mesh((ring, ulysses)))
         with mock.patch("torch.accelerator.device_count", lambda: 1):  # diffusers divides by it, even on the CPU.
             model.enable_parallelism(config=config)
-        with traffic() as events:
+        # Its own gathering of the output crashes gloo if the tensors are on a GPU.
+        gathering = mock.patch("diffusers.hooks.context_parallel.funcol.all_gather_tensor", gather_on_the_host)
+        with traffic() as events, gathering if GPU else contextlib.nullcontext():
             torch.testing.assert_close(model(**inputs, return_dict=False)[0], want, rtol=1e-4, atol=1e-4)
     assert sum(what == "send" for what, _ in events) >= count
     (q, k, v), keep = runner().dense(9, 9, 2, 4), torch.rand(2, 9).to(DEVICE) > 0.3

@@ -209,6 +209,20 @@ def test_traced_and_exported_programs_take_new_tables(how):
     assert torch.equal(program(*new), Layer()(*new))
 
 
+def test_a_tape_is_one_line_and_an_exported_one_may_have_several():
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            return attnkit.attention(q, q, q, variant=variants.chunked(4))
+
+    q = torch.randn(1, 9, 2, 8)
+    program = torch.export.export(Layer(), (q,)).module()
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.attnkit.attention.default)
+    assert "\n" not in node.format_node()
+    node.args = tuple(x.replace(" ", "\n") if isinstance(x, str) else x for x in node.args)
+    program.recompile()
+    assert "\n" in node.format_node() and torch.equal(program(q), Layer()(q))
+
+
 def test_a_graph_replays_with_new_tables_and_never_waits(kernel):
     (q, k, v), tables = kernel.dense(700, 700, heads=2), captures(kernel, 700)
     variant = every_hook(*tables, 0.5)

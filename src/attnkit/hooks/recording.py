@@ -58,7 +58,7 @@ class Recorder:
         return self.step(name, *args, **kwargs)
 
     def tape(self) -> Tape:
-        return Tape("\n".join(self.lines), tuple(self.integers), tuple(self.floats))
+        return Tape(" ".join(self.lines), tuple(self.integers), tuple(self.floats))
 
     def _encoded(self, x: Any) -> str:
         if isinstance(x, Symbol):
@@ -82,7 +82,7 @@ class Recorder:
         if isinstance(x, torch.dtype):
             return f'{{"$dtype":"{str(x).removeprefix("torch.")}"}}'
         if isinstance(x, str):
-            return json.dumps(x)
+            return json.dumps(x).replace(" ", "\\u0020")
         if x is ...:
             return '{"$ellipsis":0}'
         raise TypeError(f"a variant's hook works with tensors and numbers, and got a {type(x).__name__}")

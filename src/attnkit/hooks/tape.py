@@ -1,7 +1,8 @@
 """What a variant's hooks did when they were called, and the expressions that this comes to.
 
-The text has a line of JSON for each step: torch's name for it, its arguments and its keywords. Numbers and tensors
-stay outside the text, so that a compiled program can supply new ones.
+The text has a word of JSON for each step: torch's name for it, its arguments and its keywords. Numbers and tensors
+stay outside the text, so that a compiled program can supply new ones. It is one line, because Inductor copies it into
+a comment.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def replay(tape: Tape, tables: Sequence[Layout]) -> tuple[list[Array], dict[str,
         name = next(iter(found), None)
         return references[name](found[name]) if name in references else found
 
-    for line in tape.text.splitlines():
+    for line in tape.text.split():
         name = line.split('"')[1]
         try:
             _, args, kwargs = json.loads(line, object_hook=resolve)
