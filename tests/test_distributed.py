@@ -1,6 +1,7 @@
 """Ring, Ulysses and both give the one-device result, in real groups of processes."""
 
 import math
+import random
 
 import paging
 import pytest
@@ -151,6 +152,34 @@ def test_each_option(ranks, name, kind, size):
 def test_on_the_portable_kernel(ranks, name):
     pytest.importorskip("triton")
     ranks(case_on_a_rank, name, "ring", 2, "triton", **members(2))
+
+
+def drawn_at_random(seed):
+    """Options in pairs and more, on awkward shards."""
+    torch.manual_seed(seed)
+    r, pick = runner(), random.Random(seed).choice
+    kind, size = pick([team for team in TEAMS if team[1] == 4])
+    lens, joint = [pick([0, 1, 2, 7, 8, 13]) for _ in range(size)], pick([0, 0, 1, 11])
+    total, kv_heads, is_packed = sum(lens) + joint, pick([1, 2, 3]), not joint and pick([False, True])
+    heads, batch = kv_heads * pick([1, 2]), 3 if is_packed else pick([1, 2])
+    q, k, v = r.dense(total, total, batch, heads, kv_heads, SHAPE["dim"])
+    options = {"causal": pick([False, True]), "window": pick([None, (5, 0), (0, 9), (None, 3)])}
+    options |= {"sinks": pick([None, r.randn(heads)]), "q_offset": pick([None, None, -3, r.ints([2] * batch)])}
+    given = Blocks(r.randn(batch, heads, -(-total // 4), -(-total // 3)) > -0.5, (4, 3))
+    options |= {"variant": pick([None, None, variants.chunked(6), variants.alibi(r.randn(heads).abs() / 8)])}
+    options |= {"sparsity": pick([None, given]), "layout": pick(["contiguous", "zigzag"]), "tell": pick([False, True])}
+    ends = r.ints(sorted(pick(range(total + 1)) for _ in range(batch)))
+    if is_packed:
+        q, k, v, options["cu_seqlens_q"] = q[0], k[0], v[0], torch.cat([r.ints([0]), ends])
+    else:
+        options |= pick([{}, {"q_lens": ends, "kv_lens": ends}, {"q_lens": ends.flip(0), "kv_lens": ends}])
+        options |= pick([{}, {"mask": r.randn(batch, 1, 1, total) > -0.5}, {"bias": r.randn(heads, total, total)}])
+    check(kind, size, q, k, v, lens=lens, joint=joint, joint_side=pick(["front", "rear"]), **options)
+
+
+@pytest.mark.parametrize("seed", range(12 if GPU else 60))
+def test_calls_drawn_at_random(ranks, seed):
+    ranks(drawn_at_random, seed)
 
 
 def known_values(kind):

@@ -167,7 +167,7 @@ def test_a_ranks_memory_follows_its_shard_alone():
         call()
         return (torch.cuda.max_memory_allocated() - before) / (shard * 8 * 128 * 2)
 
-    assert max(peak(16, 1024), peak(32, 1024), peak(16, 4096)) < 12
+    assert max(peak(20, 1024), peak(40, 1024), peak(20, 4096)) < 17
 
 
 def with_nccl():

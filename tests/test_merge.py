@@ -59,7 +59,7 @@ def test_empty_parts_from_each_back_end(run):
     assert_rows(attnkit.merge([empty, empty]), [0] * 3, [0] * 3)
 
 
-@pytest.mark.parametrize("cuts", [(0, 4), (0, 2, 4), (0, 1, 2, 3, 4), (0, 0, 4), (0,) * 10 + (4,)], ids=str)
+@pytest.mark.parametrize("cuts", [(0, 4), (0, 2, 4), (0, 1, 2, 3, 4), (0, 0, 4), (0,) * 12 + (4,)], ids=str)
 def test_a_sink_goes_to_one_part(run, cuts):
     q, k, v = run.ramp(1, 4)
     sinks = torch.zeros(1, device=run.device)

@@ -35,6 +35,11 @@ def test_the_demo_runs_when_installed(tmp_path, source):
     assert "error against float64" in output(site / "bin" / "attnkit", "demo", **settings)
 
 
+def test_importing_loads_no_compiler_and_no_model_library():
+    heavy = "{'torch._dynamo', 'triton', 'transformers', 'diffusers'}"
+    assert output(sys.executable, "-c", f"import attnkit, sys; print(sys.modules.keys() & {heavy})") == "set()\n"
+
+
 def test_the_oldest_transformers():
     if not (oldest := ROOT / ".venv" / "transformers").exists():
         pytest.skip("`make test` installs it")

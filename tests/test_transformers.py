@@ -102,6 +102,13 @@ def test_t5_with_its_position_bias(calls, settings):
     assert len(calls) == 2 + 4 * 4
 
 
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
+def test_t5s_bias_is_aligned_once_for_all_layers(calls):
+    inputs = batch([801, 300])
+    assert_close(*(model.encoder(**inputs).last_hidden_state[0] for model in t5()))
+    assert calls[0]["bias"].data_ptr() == calls[1]["bias"].data_ptr() and calls[0]["bias"].stride()[2:] == (816, 1)
+
+
 def test_the_translation_example_on_a_model_in_which_attention_decides_the_tokens():
     (_, model), sources = t5(), [torch.randint(2, 99, (n,)).tolist() for n in (1, 17, 150)]
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
@@ -150,6 +157,12 @@ def test_a_model_compiles_with_no_graph_break(calls, name, cached):
     else:
         assert_close(compiled(**inputs, use_cache=False).logits[real], want[real])
     assert len(calls) == (6 if cached else 2)
+
+
+def test_t5_compiles_with_no_graph_break(calls):
+    (ours, eager), inputs = t5(), {**batch([9, 5]), "decoder_input_ids": batch([3, 3])["input_ids"], "use_cache": False}
+    assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(**inputs).logits, eager(**inputs).logits)
+    assert len(calls) == 6
 
 
 def test_settings_reach_each_call_and_sparsity_only_self_attention(calls):

@@ -16,7 +16,7 @@ from .hardware import hardware
 from .kernels.eager.softmax import Running
 from .problem import Spec
 
-FUSED_PARTS = 8
+FUSED_PARTS = 10
 """The kernel is compiled for each number of parts, so longer lists go through torch."""
 
 

@@ -165,8 +165,8 @@ SPREAD = {
     "ring": [
         *(Spread(base, 8) for base in _SHAPES),
         Spread(_LONG, 8, "fp8"),
+        *(Spread(_LONG, ranks) for ranks in (16, 32, 64)),
         Spread(Workload(1, 32768, 12, 128), 8),
-        Spread(Workload(1, 75600, 40, 128), 8),
     ]
 }
 REAL = {"cuda": _SHAPES, "cpu": [Workload(1, 4096, 8, 64, causal, dtype="float32") for causal in (False, True)]}

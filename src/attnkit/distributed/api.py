@@ -90,6 +90,7 @@ def paged_attention(
     return _eager(lambda: decode(Team.named(name, stops), lambda: arguments(**options), check), inputs)
 
 
+@torch._disable_dynamo
 def shard(
     x: Tensor, group: Group = None, *, layout: str = "contiguous", dim: int = 1, shard_lens: Sequence[int] | None = None
 ) -> Tensor:
@@ -103,7 +104,7 @@ def shard(
     return torch.cat(pieces, dim) if pieces[1:] else pieces[0]
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def gather(x: Tensor, group: Group = None, *, layout: str = "contiguous", dim: int = 1) -> Tensor:
     """The whole tensor, on every rank, from each one's shard."""
     team = Team.named(*_team(group, True))
@@ -119,7 +120,8 @@ def gather(x: Tensor, group: Group = None, *, layout: str = "contiguous", dim: i
     have = tuple(Share(spans, range(1)) for spans in sharded(lens, layout))
     want = (Share(sharded([sum(lens)], "contiguous")[0], range(1)),) * team.size
     whole = move(team.rank, have, want).start(team, tokens.reshape(1, len(tokens), 1, math.prod(tokens.shape[1:])))()
-    return whole.reshape(sum(lens), *tokens.shape[1:]).movedim(0, dim).contiguous()
+    whole = whole.reshape(sum(lens), *tokens.shape[1:]).movedim(0, dim).contiguous()
+    return without_gradients((whole, None), [x])[0]
 
 
 def _sharding(arguments: dict[str, Any]) -> Sharding:
@@ -165,7 +167,6 @@ def _team(group: Group, ring: bool) -> tuple[str, tuple[int, ...]]:
     return name, tuple(range(size)) if ring else (0,) * size
 
 
-@torch.compiler.assume_constant_result
 def _mesh_team(mesh: DeviceMesh) -> tuple[str, tuple[int, ...]]:
     if not isinstance(mesh, DeviceMesh) or not {"ring", "ulysses"} <= set(mesh.mesh_dim_names or ()):
         raise ValueError(f'mesh must be a DeviceMesh with the dims "ring" and "ulysses"; got {shown(mesh)}')
@@ -176,3 +177,7 @@ def _mesh_team(mesh: DeviceMesh) -> tuple[str, tuple[int, ...]]:
         stop = {rank: i for i, row in enumerate(rows) for rank in row}
         vars(mesh)["_attnkit_team"] = group.group_name, tuple(map(stop.get, dist.get_process_group_ranks(group)))
     return vars(mesh)["_attnkit_team"]
+
+
+# This is torch.compiler.assume_constant_result, which would load Dynamo for all who import attnkit.
+vars(_mesh_team)["_dynamo_marked_constant"] = True

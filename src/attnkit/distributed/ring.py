@@ -66,7 +66,8 @@ class Ring(NamedTuple):
         results = {span: RunningResult() for span in queries.spans}
         chosen = predict(team, whole, queries, self.keys, q, k, v) if whole.problem.prediction else {}
         if self.form and queries.heads:
-            q = q if Spec.of(q).vectorized else q.contiguous()
+            # The back end was chosen for aligned tensors.
+            q, k, v = (x if Spec.of(x).vectorized else x.new_empty(x.shape).copy_(x) for x in (q, k, v))
             parcel: Plain | Quantised = Quantised(whole, self.form, q, k, v, [queries, keys])
         else:
             parcel = Plain(k, v, hull(step.sent for step in self.steps))

@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..partial import merge_into
+from ..partial import FUSED_PARTS, merge_into
 
-HELD = 4
-"""Parts that wait for one launch to merge them. Merging each alone would move three times the bytes."""
+HELD = FUSED_PARTS - 2
+"""Parts that wait for one launch, beside the sum so far and the sinks. One at a time moves four times the bytes."""
 
 
 class RunningResult:

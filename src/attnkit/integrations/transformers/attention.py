@@ -50,7 +50,13 @@ def attention_function(
             options[ours] = x + options["bias"] if ours == "bias" and ours in options else x
     if get("cu_seq_lens_q") is not None:
         return _packed(q, k, v, attention_mask, options, given), None
-    return attend(q, k, v, options), None
+    if not (isinstance(attention_mask, Mask) and "bias" in options):
+        return attend(q, k, v, options), None
+    if (bias := options["bias"]) is attention_mask.bias[0]:
+        options["bias"] = attention_mask.bias[1]
+    out = attend(q, k, v, options)
+    attention_mask.bias = bias, options["bias"]
+    return out, None
 
 
 def _band(module: Any, q: Tensor, given: dict[str, Any]) -> dict[str, Any]:

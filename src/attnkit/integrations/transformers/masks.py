@@ -28,6 +28,8 @@ class Mask:
         """Once it is, the model may have changed it, so it counts instead of the options."""
         self.packed: tuple[Any, ...] = (None, None)
         """The last offsets that came with it, and the variant for both."""
+        self.bias: tuple[Any, ...] = (None, None)
+        """The last position bias that came with it, and its aligned copy. T5's layers all bring the same."""
 
     @property
     def shape(self) -> torch.Size:
