@@ -148,11 +148,13 @@ TINY_LLAMA = {"hidden_size": 288, "intermediate_size": 32, "num_hidden_layers": 
         Model("SmolLM2-135M", "prefill", 9, changes=TINY_LLAMA),
         Model("SmolLM2-135M", "decode", 9, changes=TINY_LLAMA),
         Model("SmolLM2-135M", "redecode", 9, changes=TINY_LLAMA),
+        Model("SmolLM2-135M", "static", 9, changes=TINY_LLAMA),
         Model("T5-large", "redecode", 9, changes=TINY_T5),
         Model("Wan-1.3B", "block", 9, precision="fp8", changes={"dim": 32, "ffn_dim": 32, "num_heads": 2}),
     ],
     ids=str,
 )
+@torch.no_grad()
 def test_only_our_copy_of_a_model_runs_on_attnkit(calls, model):
     device = default_device()
     prepare = model.prepare(device, "auto")

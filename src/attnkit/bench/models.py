@@ -18,6 +18,8 @@ from .peers import Call
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
 _SMOL = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
 _WHISPER = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+STATIC_ROOM = 1024
+"""Steps that a static cache has room for."""
 CONFIGS: dict[str, dict[str, Any]] = {
     "Llama-8B": {"model_type": "llama", **_LLAMA, "max_position_embeddings": 131072},
     "SmolLM2-135M": {"model_type": "llama", **_SMOL, "num_hidden_layers": 30},
@@ -35,7 +37,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 class Model:
     name: str
     task: str
-    """encode, prefill, block, decode, or redecode, which is always the same step."""
+    """encode, prefill, block, or a step: decode, redecode (always the same) or static (from a CUDA graph)."""
     tokens: int
     batch: int = 1
     precision: Any = None
@@ -97,6 +99,8 @@ def _language(workload: Model) -> tuple[Any, Callable[[Any], Call]]:
         lengths = torch.linspace(workload.tokens, workload.tokens // 16, workload.batch)
         shown = torch.arange(workload.tokens) < lengths[:, None]
         return model, lambda twin: lambda: twin.encoder(ids, shown).last_hidden_state
+    if workload.task == "static":
+        return model, lambda twin: _static(twin, ids, transformers.StaticCache(config, workload.tokens + STATIC_ROOM))
     memory = torch.randn(workload.batch, workload.tokens, config.hidden_size).bfloat16()
     return model, lambda twin: _decoding(twin, ids, memory, workload.task == "redecode")
 
@@ -122,6 +126,27 @@ def _decoding(model: Any, ids: Tensor, memory: Tensor, repeats: bool) -> Call:
     return step
 
 
+def _static(model: Any, ids: Tensor, cache: Any) -> Call:
+    def step() -> Tensor:
+        return model(ids[:, :1], past_key_values=cache).last_hidden_state
+
+    model(ids, past_key_values=cache), step()
+    if not ids.is_cuda:
+        return step
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step()
+
+    steps = itertools.count(1)
+
+    def replay() -> Tensor:
+        if next(steps) % (STATIC_ROOM - 2) == 0:
+            cache.reset(), model(ids, past_key_values=cache)
+        graph.replay()
+        return out
+
+    return replay
+
+
 MODELS = {
     "models": [
         Model("T5-large", "encode", 2048, batch=16),
@@ -134,6 +159,6 @@ MODELS = {
     "models-decode": [
         Model(name, task, tokens)
         for name, tokens in (*((name, 1500 if "Whisper" in name else 500) for name in CONFIGS), ("Llama-8B", 32000))
-        for task in ("decode", "redecode")
+        for task in ("decode", "redecode", "static")[: 3 if CONFIGS[name]["model_type"] == "llama" else 2]
     ],
 }
