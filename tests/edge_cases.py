@@ -11,6 +11,9 @@ from paging import FP8, step
 from stand_ins import put_in_place
 
 import attnkit
+from attnkit.backend import BACKENDS
+from attnkit.bench.spread import Spread
+from attnkit.bench.workloads import Workload
 
 
 def lengths(run):
@@ -88,7 +91,35 @@ def around_a_library(run):
             step(run, [300, 0, 77], spare_columns=0).check()
 
 
-CASES = (lengths, packed, padding, pairwise, second_attempts, pages, shared_latents, hooks, lossy, around_a_library)
+def appending_and_rings(run):
+    cache, (_, k, v) = (
+        attnkit.PagedKVCache.allocate(3, 5, 1, 72, dtype=run.dtype, device="cuda"),
+        run.dense(1, 9, dim=72),
+    )
+    cache.append(k[0], v[0], run.ints([[2, -1], [-1, -1], [0, 1]]), run.ints([1, 0, 10]), run.offsets([1, 0, 7]))
+    assert torch.equal(cache.key[:2].flatten(0, 1)[3:], k[0, 1:8])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(BACKENDS[run.backend]), "gains_nothing", lambda *_: None)
+        for precision in ("exact", "int8", "fp8"):
+            ring = Spread(Workload(2, 777, 2, 128, True, 1), 3, precision)
+            x = ring.base.inputs(torch.device("cuda"))
+            want = ring.shard(attnkit.attention(*x[:3], causal=True), 1)
+            assert (ring.replayed(x, 1, backend=run.backend)() - want).norm() < 0.06 * want.norm()
+
+
+CASES = (
+    lengths,
+    packed,
+    padding,
+    pairwise,
+    second_attempts,
+    pages,
+    shared_latents,
+    hooks,
+    lossy,
+    around_a_library,
+    appending_and_rings,
+)
 
 if __name__ == "__main__":
     for backend, case in itertools.product(("hopper", "triton"), CASES):

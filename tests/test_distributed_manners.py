@@ -67,6 +67,7 @@ def other_faults():
         (lambda: distributed.ring_attention(q, q, q, kv_lens=torch.tensor([rank])), "kv_lens must be the same"),
         (lambda: distributed.ring_attention(q, q, q, mask=q[0, :, 0, 0] > 0), r"must broadcast to .*\[1, 2, 20, 20\]"),
         (lambda: distributed.ring_attention(*[q[0]] * 3, cu_seqlens_q=offsets, bias=torch.ones(20)), "use a variant"),
+        (lambda: distributed.ring_attention(q, q, q, batch_invariant=True), "use ulysses_attention"),
         (lambda: distributed.ring_attention(q, q, q, check=False), "needs shard_lens"),
         (lambda: CALLS["ring" if rank else "ulysses"](q, q, q), "the function and its mesh must be the same"),
         (lambda: distributed.gather(q[..., : rank + 1]), "the other axes"),

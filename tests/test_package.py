@@ -50,7 +50,12 @@ def test_the_oldest_transformers():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("usage", "paged", "variants", "lossy", "backends"))]
+    "page",
+    [
+        str(x.relative_to(ROOT))
+        for x in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+        if "```python" in x.read_text()
+    ],
 )
 @pytest.mark.usefixtures("own_registry")
 def test_the_examples_run(page):

@@ -47,6 +47,21 @@ def test_it_means_what_torch_does(q, k, v, mask, options):
         assert_as_torch(*inputs, given, **options)
 
 
+@pytest.mark.outside
+@pytest.mark.parametrize("q_len", [1, 150])
+def test_each_back_end_with_heads_first(run, q_len):
+    q, k, v = run.dense(q_len, 170, 2, heads=4, kv_heads=2)
+    run.settled(q, k, v)
+    out = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True, backend=run.backend)
+    run.assert_right(out.transpose(1, 2), None, q, k, v, return_lse=False)
+
+
+def test_inputs_that_require_grad():
+    q, k, v = randn(3, 2, 4, 5, 16).requires_grad_()
+    with pytest.raises(RuntimeError, match="forward only"):
+        assert_as_torch(q, k, v).sum().backward()
+
+
 def test_the_result_is_laid_out_as_the_query_is():
     assert assert_as_torch(*randn(3, 2, 4, 5, 16)).is_contiguous()
     assert assert_as_torch(*randn(3, 2, 5, 4, 16).transpose(2, 3)).transpose(1, 2).is_contiguous()

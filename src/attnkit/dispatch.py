@@ -14,7 +14,7 @@ from .backend.base import Run
 from .forward_only import forward_only, needs_grad, recording
 from .hooks.tape import Tape, table_name
 from .problem import Result, Tensors
-from .selection import look_up, plan
+from .selection import look_up, plan, tokens_first
 from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
 
@@ -87,7 +87,7 @@ def through_operator(
         check_flag(arguments, flag)
     if first is not None:
         first()
-    get = arguments.get
+    get = (tokens_first(arguments) if arguments.get("heads_first") else arguments).get
     offset, return_lse, given = get("q_offset"), bool(get("return_lse")), get("out")
     shared_offset = None if isinstance(offset, Tensor) else offset
     window = get("window")

@@ -30,6 +30,8 @@ from .variant import Variant, recorded
 T = TypeVar("T")
 _PLAIN = {bool, int, float, str}
 """Asking whether one of these is a tensor is slow."""
+HEADS_FIRST = "heads_first", True, bool
+"""In a key, says that q, k and v are `[batch, heads, seq, dim]`. Transposing them is a quarter of a small call."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,14 @@ def _with_tape(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def problem_of(key: tuple[Any, ...]) -> Problem:
-    return settled(describe({name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key}))
+    arguments = {name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key}
+    if HEADS_FIRST in key:
+        arguments |= {name: arguments[name].arranged(0, 2, 1, 3) for name in "qkv"}
+    return settled(describe(arguments))
+
+
+def tokens_first(arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {name: arguments[name].transpose(1, 2) for name in "qkv"}
 
 
 def look_up(cached: Callable[[tuple[Any, ...]], T], arguments: dict[str, Any]) -> tuple[T, Tensors]:
@@ -150,6 +159,13 @@ def backend_of(problem: Problem) -> Backend:
 
 @functools.lru_cache(maxsize=1024)
 def plan(key: tuple[Any, ...]) -> Run:
+    run = _plan(key)
+    if HEADS_FIRST in key and not getattr(run, "takes_addresses", False):
+        return lambda tensors: run(tokens_first(tensors))
+    return run
+
+
+def _plan(key: tuple[Any, ...]) -> Run:
     problem = problem_of(key)
     backend = backend_of(problem)
     for name, theirs, *_ in key:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -81,11 +80,10 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {shown(value)}")
 
 
-@dataclass
-class Routine:
+class Routine(NamedTuple):
     """What all calls of one kind have in common."""
 
-    moves: tuple[Move, Move, Move]
+    moves: list[Move]
     """Of the queries, of the keys, and of the result."""
     ring: Ring | None
 
@@ -171,11 +169,10 @@ class Call:
         problem, rings = whole.problem, len(set(team.stops)) > 1
         if problem.has_lengths:
             check_metadata(problem, whole.tensors)
-        if rings and self._packed and (problem.pairwise or problem.invariant):
-            raise ValueError(
-                "a ring cuts packed sequences wherever the shards end, so it takes no bias, mask or batch_invariant "
-                "with them: use a variant, or ulysses_attention"
-            )
+        if rings and self._packed and problem.pairwise:
+            raise ValueError("a ring takes no bias or mask with a packed batch: use a variant, or ulysses_attention")
+        if rings and problem.invariant:
+            raise ValueError("a ring's cuts depend on the whole batch, so for batch_invariant use ulysses_attention")
         self._check_out(self.lens[0] + joint[0])
         grains = (problem.block_size if not self._packed else None) or (1, 1)
         heads = problem.q.shape[2], problem.k.shape[2]
@@ -189,7 +186,7 @@ class Call:
             form = self._form(sides) if rings else None
             steps = schedule(team, whole, queries, keys, form is None)
             moves = [move(team.rank, x.held, x.computed) for x in sides] + [move(team.rank, queries, sides[0].held)]
-            self._routine = Routine(tuple(moves), Ring(queries, keys, steps, form) if rings else None)  # type: ignore[arg-type]
+            self._routine = Routine(moves, Ring(queries, keys, steps, form) if rings else None)
         else:
             self._routine = known[0]
         whole.keep_heads(queries[team.rank].heads, keys[team.rank].heads)

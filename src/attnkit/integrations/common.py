@@ -7,8 +7,8 @@ from typing import Any, Literal, TypedDict
 import torch
 from torch import Tensor
 
-from ..api import attention
 from ..arguments import check_flag, check_precision, wrong_sparsity
+from ..dispatch import dispatch
 from ..registry import find
 from ..sparsity import Blocks, Predicted
 
@@ -52,24 +52,26 @@ def mask_option(mask: Tensor | None) -> dict[str, Any]:
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
 
 
-def adapted(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-    """`[batch, seq, heads, dim]` tensors as SDPA would take them. Changes `options` to suit."""
+def adapted(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Tensors whose tokens lie along that axis, as SDPA would take them. Changes `options` to suit."""
     q, k, v = autocast(q, k, v)
-    (batch, q_len, heads, _), (kv_batch, kv_len, _, _) = q.shape, k.shape
+    shape, kv_shape = q.shape, k.shape
+    batch, kv_batch, q_len, kv_len = shape[0], kv_shape[0], shape[axis], kv_shape[axis]
     if batch != kv_batch and 1 in (batch, kv_batch):
         batch *= kv_batch
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     if q_len != kv_len:
         options.pop("sparsity", None)
     for name in ("bias", "mask"):
-        if name in options and q.is_cuda and q_len > 64 and batch * heads * q_len * kv_len >= WORTH_A_COPY:
+        if name in options and q.is_cuda and q_len > 64 and batch * shape[1] * shape[2] * kv_len >= WORTH_A_COPY:
             options[name] = _aligned(options[name])
     return q, k, v
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-    q, k, v = adapted(q, k, v, options)
-    return attention(q, k, v, **options)
+    """From `[batch, heads, seq, dim]` tensors to a `[batch, seq, heads, dim]` one."""
+    q, k, v = adapted(q, k, v, options, 2)
+    return dispatch({"q": q, "k": k, "v": v, "heads_first": True, **options})
 
 
 def _aligned(x: Tensor) -> Tensor:

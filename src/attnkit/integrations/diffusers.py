@@ -45,7 +45,7 @@ def register(name: str = "attnkit", **settings: Unpack[Settings]) -> str:
         options = {**given, **mask_option(attn_mask), "scale": scale, "return_lse": return_lse}
         if is_causal:
             options.update(causal=True, q_offset=0)
-        tensors = adapted(query, key, value, options)
+        tensors = adapted(query, key, value, options, 1)
         result = mesh_attention(*tensors, parallel._mesh, **options) if parallel else attention(*tensors, **options)
         return (result[0], result[1].mT) if return_lse else result
 

@@ -46,7 +46,7 @@ def scaled_dot_product_attention(
         # As in torch, the result is laid out as the query is, since callers go on to `view` it.
         out = query.new_empty(batch, heads, q_len, value.shape[3], dtype=autocast(query[:0])[0].dtype)
         options["out"] = out.transpose(1, 2)
-    out = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options).transpose(1, 2)
+    out = attend(query, key, value, options).transpose(1, 2)
     return out if shape is None else out.view(shape)
 
 

@@ -37,6 +37,9 @@ class Program:
         spares: Kernels to compile now, which other lengths will need.
     """
 
+    takes_addresses = True
+    """It reads nothing else of a tensor: shapes and strides are the plan's."""
+
     def __init__(
         self,
         device: torch.device,

@@ -37,7 +37,7 @@ def attention_function(
         warnings.warn(
             "attnkit never forms the attention weights: for them use attn_implementation='eager'", stacklevel=2
         )
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q, k, v = query, key, value
     if isinstance(attention_mask, Mask) and attention_mask.built is not None:
         attention_mask = attention_mask.built
     if isinstance(attention_mask, Mask):
@@ -66,7 +66,7 @@ def _band(module: Any, q: Tensor, given: dict[str, Any]) -> dict[str, Any]:
     if (size := given.get("sliding_window")) is not None:
         options["window"] = size - 1, size - 1
     if causal or options:
-        options.update(causal=causal, q_offset=0 if q.shape[1] > 1 else None)
+        options.update(causal=causal, q_offset=0 if q.shape[2] > 1 else None)
     return options
 
 
@@ -76,7 +76,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any],
     cu_k = cu_q if given.get("cu_seq_lens_k") is None else given["cu_seq_lens_k"]
     offset = options.pop("q_offset", 0)
     if not any(name in options for name in ("mask", "bias", "variant")):
-        rows, (q, k, v) = q.shape[:2], (x.flatten(0, 1) for x in adapted(q, k, v, options))
+        rows, (q, k, v) = q.shape[::2], (x.transpose(1, 2).flatten(0, 1) for x in adapted(q, k, v, options, 2))
         return varlen_attention(q, k, v, cu_q, cu_k, given.get("max_length_q"), **options).unflatten(0, rows)
     # Those count positions along the whole row, so the borders become a mask.
     if isinstance(offset, Tensor) or offset:
@@ -93,5 +93,5 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any],
 
 
 def _sequence_ids(x: Tensor, offsets: Tensor) -> Tensor:
-    tokens = torch.arange(x.shape[0] * x.shape[1], dtype=offsets.dtype, device=x.device)
-    return torch.searchsorted(offsets, tokens, right=True, out_int32=True).view(x.shape[:2])
+    tokens = torch.arange(x.shape[0] * x.shape[2], dtype=offsets.dtype, device=x.device)
+    return torch.searchsorted(offsets, tokens, right=True, out_int32=True).view(x.shape[::2])
