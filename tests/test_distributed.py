@@ -324,6 +324,22 @@ def test_out_and_gradients(ranks, kind):
     ranks(with_out_and_gradients, kind)
 
 
+def with_a_table_that_requires_grad():
+    r = runner()
+    q, variant = r.randn(1, 4, 2, 64), variants.alibi(r.randn(2).requires_grad_())
+    step = paging.step(r, [5], heads=2)
+    for out in (
+        distributed.ring_attention(q, q, q, variant=variant),
+        distributed.paged_attention(*step.arguments, variant=variant),
+    ):
+        with pytest.raises(RuntimeError, match="forward only"):
+            out.sum().backward()
+
+
+def test_a_variants_tables_get_no_silent_gradient(ranks):
+    ranks(with_a_table_that_requires_grad)
+
+
 def compiled(kind):
     r, group = runner(), group_of(kind, 4)
     (q, k, v), slopes = dense(r), r.randn(6).abs() / N

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -86,8 +86,7 @@ def paged_attention(
     (name, stops), arguments = _team(group, True), functools.partial(paged_arguments, q, cache, page_table, kv_lens)
     if recording():
         return _returned(through_operator(arguments(**options), None, "across", name, list(stops), check))
-    inputs = q, getattr(cache, "key", None), getattr(cache, "value", None), *options.values()
-    return _eager(lambda: decode(Team.named(name, stops), lambda: arguments(**options), check), inputs)
+    return _returned(decode(Team.named(name, stops), lambda: arguments(**options), check))
 
 
 @torch._disable_dynamo
@@ -138,14 +137,7 @@ def _sharded(
         lens = lens and [n for side in (lens if isinstance(lens[0], (list, tuple)) else [lens] * 2) for n in side]
         more = team[0], list(team[1]), check, layout, lens, joint_side, joint and list(joint)
         return _returned(through_operator(operator_form(arguments), None, "across", *more))
-    inputs = *arguments.values(), *(joint if isinstance(joint, (list, tuple)) else ())
-    return _eager(lambda: attend(Team.named(*team), lambda: operator_form(arguments), sharding), inputs)
-
-
-def _eager(call: Callable[[], Result], inputs: Sequence[Any]) -> Any:
-    with torch.no_grad():
-        result = call()
-    return _returned(without_gradients(result, [x for x in inputs if isinstance(x, Tensor)]))
+    return _returned(attend(Team.named(*team), lambda: operator_form(arguments), sharding))
 
 
 def _returned(result: Result) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..arguments import check_flag
 from ..dispatch import claim_out
+from ..forward_only import without_gradients
 from ..hooks.lowering import NO_HOOKS
 from ..hooks.placing import Part
 from ..metadata import Requests, check_positions, require
@@ -46,11 +47,13 @@ def decode(team: Team, make_arguments: Callable[[], dict[str, Any]], check: bool
         step.attend(step.positions(lens, team.rank))
         return {}, None
 
-    introduce() if check is False else agree(team, introduce)
-    if (step := steps[0]).placed:
-        lens = gathered(team, step.tensors["kv_lens"].int().expand(step.problem.sequences))
-        place() if check is False else agree(team, place)
-    return step.merged(team)
+    with torch.no_grad():
+        introduce() if check is False else agree(team, introduce)
+        if (step := steps[0]).placed:
+            lens = gathered(team, step.tensors["kv_lens"].int().expand(step.problem.sequences))
+            place() if check is False else agree(team, place)
+        result = step.merged(team)
+    return without_gradients(result, list(step.tensors.values()))
 
 
 class Step:

@@ -13,8 +13,9 @@ from ..api import longest_hint
 from ..arguments import check_flag, shown
 from ..checks import check_names
 from ..dispatch import claim_out
+from ..forward_only import without_gradients
 from ..metadata import check_metadata
-from ..problem import Result
+from ..problem import Result, Tensors
 from ..selection import look_up, plan, signature
 from .agreeing import Terms, agree, terms_of
 from .moving import Move, move
@@ -44,13 +45,15 @@ def attend(team: Team, make_arguments: Callable[[], dict[str, Any]], sharding: S
         calls.append(call := Call(team, make_arguments(), sharding))
         return call.terms | (call.prepare(call.given_lens) if call.given_lens else {}), call.lens
 
-    if sharding.check is False:
-        introduce()
-    else:
-        lens = tuple(zip(*agree(team, introduce), strict=True))
-        if not calls[0].given_lens:
-            agree(team, lambda: (calls[0].prepare(lens), None))
-    return calls[0].run(team)
+    with torch.no_grad():
+        if sharding.check is False:
+            introduce()
+        else:
+            lens = tuple(zip(*agree(team, introduce), strict=True))
+            if not calls[0].given_lens:
+                agree(team, lambda: (calls[0].prepare(lens), None))
+        result = calls[0].run(team)
+    return without_gradients(result, list(calls[0].inputs.values()))
 
 
 def operator_form(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -143,6 +146,12 @@ class Call:
             }
         )
 
+    @property
+    def inputs(self) -> Tensors:
+        """A variant's tables are among them."""
+        given = self._given | {f"joint's {name}": x for name, x in zip("qkv", self._joint, strict=False)}
+        return {name: x for name, x in given.items() if isinstance(x, Tensor)}
+
     def _checked_joint(self, joint: Any) -> list[Tensor]:
         if joint is None:
             return []
@@ -212,10 +221,7 @@ class Call:
             wanted = (len(q), tokens, q.shape[2], v.shape[3])[self._packed :]
             if not isinstance(out, Tensor) or (out.shape, out.dtype, out.device) != (wanted, q.dtype, q.device):
                 raise ValueError(f"out must be a tensor of shape {list(wanted)}, with q's dtype and device")
-            inputs = signature(self._given)[1] | {
-                f"joint's {name}": x for name, x in zip("qkv", self._joint, strict=False)
-            }
-            claim_out(inputs | {"out": out})
+            claim_out(self.inputs | {"out": out})
 
     def run(self, team: Team) -> Result:
         (of_queries, of_keys, back), ring, whole = self._routine.moves, self._routine.ring, self._whole
