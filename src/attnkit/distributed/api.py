@@ -110,10 +110,8 @@ def gather(x: Tensor, group: Group = None, *, layout: str = "contiguous", dim: i
 
     def introduce() -> tuple[Terms, int]:
         check_choice("layout", layout, LAYOUTS)
-        rest = x.movedim(dim, 0).shape[1:]
-        return terms_of({"layout": layout, "the other axes, and the dtype": (dim % x.ndim, *rest, x.dtype)}), x.shape[
-            dim
-        ]
+        length, *rest = x.movedim(dim, 0).shape
+        return terms_of({"layout": layout, "the other axes, and the dtype": (dim % x.ndim, *rest, x.dtype)}), length
 
     lens, tokens = agree(team, introduce), x.detach().movedim(dim, 0)
     have = tuple(Share(spans, range(1)) for spans in sharded(lens, layout))

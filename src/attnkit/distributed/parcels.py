@@ -24,8 +24,6 @@ ALIGNMENT = 128
 class Plain:
     """Token by token, with each head's value behind its key."""
 
-    divisible = True
-
     def __init__(self, k: Tensor, v: Tensor, sent: range) -> None:
         """`sent` are its own tokens that any rank needs."""
         self._own, self._first, self._dims = (k, v), sent.start, (k.shape[3], v.shape[3])
@@ -76,8 +74,6 @@ def _copying(key: tuple[Any, ...]) -> Pass:
 
 class Quantised:
     """Span by span, as the 8-bit copies that the kernels read. Their owner makes them, once."""
-
-    divisible = False
 
     def __init__(
         self, whole: Whole, form: tuple[str, str], q: Tensor, k: Tensor, v: Tensor, shares: list[Share]

@@ -37,24 +37,26 @@ def attention_function(
         warnings.warn(
             "attnkit never forms the attention weights: for them use attn_implementation='eager'", stacklevel=2
         )
-    q, k, v = query, key, value
     if isinstance(attention_mask, Mask) and attention_mask.built is not None:
         attention_mask = attention_mask.built
     if isinstance(attention_mask, Mask):
         options = {**attention_mask.options, **settings}
     else:
-        options = {**(_band(module, q, given) if attention_mask is None else mask_option(attention_mask)), **settings}
+        options = {
+            **(_band(module, query, given) if attention_mask is None else mask_option(attention_mask)),
+            **settings,
+        }
     options["scale"] = scaling
     for ours, name in (("softcap", "softcap"), ("sinks", "s_aux"), ("sinks", "sinks"), ("bias", "position_bias")):
         if (x := get(name)) is not None:
             options[ours] = x + options["bias"] if ours == "bias" and ours in options else x
     if get("cu_seq_lens_q") is not None:
-        return _packed(q, k, v, attention_mask, options, given), None
+        return _packed(query, key, value, attention_mask, options, given), None
     if not (isinstance(attention_mask, Mask) and "bias" in options):
-        return attend(q, k, v, options), None
+        return attend(query, key, value, options), None
     if (bias := options["bias"]) is attention_mask.bias[0]:
         options["bias"] = attention_mask.bias[1]
-    out = attend(q, k, v, options)
+    out = attend(query, key, value, options)
     attention_mask.bias = bias, options["bias"]
     return out, None
 
