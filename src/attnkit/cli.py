@@ -22,18 +22,29 @@ from .backend.outside.adapter import COMMON_OPTIONS
 from .bench.adapted import ADAPTED, Adapted
 from .bench.hooked import HOOKED
 from .bench.lossy import LOSSY
-from .bench.measure import OURS, AnyWorkload, Measurement, measure, measure_any
+from .bench.measure import AnyWorkload, measure, measure_any
+from .bench.measurement import OURS, Measurement
 from .bench.models import MODELS, Model
 from .bench.peers import sdpa
 from .bench.serving import STEPS, Step
 from .bench.spread import REAL, SPREAD, Spread
+from .bench.sweep.sample import SWEEPS, Trial
 from .bench.timing import Method
 from .bench.workloads import SHAPES, Workload
 from .checks import OPTIONS
 from .hardware import default_device
 from .selection import backends
 
-SUITES: dict[str, Sequence[AnyWorkload]] = {**SHAPES, **STEPS, **HOOKED, **LOSSY, **ADAPTED, **MODELS, **SPREAD}
+SUITES: dict[str, Sequence[AnyWorkload]] = {
+    **SHAPES,
+    **STEPS,
+    **HOOKED,
+    **LOSSY,
+    **ADAPTED,
+    **MODELS,
+    **SPREAD,
+    **SWEEPS,
+}
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -92,7 +103,9 @@ def demo(_: argparse.Namespace, console: Console) -> None:
 
 
 def bench(args: argparse.Namespace, console: Console) -> None:
-    from .bench import report  # matplotlib takes a while to import.
+    # matplotlib takes a while to import.
+    from .bench import report
+    from .bench.sweep import families
 
     device = torch.device(args.device) if args.device else default_device()
     if device.type == "cuda":
@@ -117,12 +130,13 @@ def bench(args: argparse.Namespace, console: Console) -> None:
                 progress.advance(task)
     rows = [row for suite in results.values() for row in suite]
     for name, suite in results.items():
-        console.print(report.table(name, suite))
+        console.print(families.tables(name, suite) if name in SWEEPS else report.table(name, suite))
     for name, reason in dict.fromkeys(item for row in rows for item in row.left_out.items()):
         console.print(f"{name} left out of some rows: {reason}", markup=False)
     if not console.quiet:
         report.write_json(args.output / "bench.json", machine(device), method, results)
-        report.write_chart(args.output / "bench.png", machine(device)["device"], rows)
+        chart = families.write_chart if suites.keys() <= SWEEPS.keys() else report.write_chart
+        chart(args.output / "bench.png", machine(device)["device"], rows)
         console.print(f"Wrote bench.json and bench.png in {args.output}", markup=False)
     if args.distributed:
         torch.distributed.destroy_process_group()
@@ -140,6 +154,8 @@ def _across_ranks(suites: dict[str, Sequence[AnyWorkload]], device: torch.device
 def _runs(workload: AnyWorkload, device: torch.device) -> bool:
     if isinstance(workload, Model) and not importlib.util.find_spec(workload.library):
         raise ValueError(f"the {workload.name} workload needs {workload.library}: pip install {workload.library}")
+    if isinstance(workload, Trial) and workload.interface != "CPU" and device.type != "cuda":
+        raise ValueError("the sweep needs a GPU; sweep-cpu is the CPU's")
     return not (isinstance(workload, Adapted) and BACKENDS[workload.backend].missing(device))
 
 

@@ -27,12 +27,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, x: Inputs, i: Tensor, head: int, kv
     q = torch.vmap(hooks.query, (0, None, None, 0))(q, b, h, i) if hooks.query else q
     k = torch.vmap(hooks.key, (0, None, None, 0))(k, b, kv_h, j) if hooks.key else k
     s = q @ k.T * q.shape[1] ** -0.5
+    s = (s / x.rules.softcap).tanh() * x.rules.softcap if x.rules.softcap else s
     s = hooks.score(s, b, h, i[:, None], j) if hooks.score else s
     seen = ((j <= i[:, None]) | (not x.causal)) & (hooks.mask(b, h, i[:, None], j) if hooks.mask else True)
+    if x.rules.window:
+        seen = seen & (j >= i[:, None] - x.rules.window[0]) & (j <= i[:, None] + x.rules.window[1])
     if not hooks.softmax:
         return s.where(seen, 0) @ v
     s = s.where(seen, -math.inf)
-    lse = s.logsumexp(1)
+    lse = s.logsumexp(1) if x.rules.sinks is None else s.logsumexp(1).logaddexp(x.rules.sinks[head])
     if hooks.state:
         m, d = hooks.state(lse, torch.ones_like(lse), b, h, i)
         lse = m + d.log()
@@ -61,6 +64,8 @@ class Sample:
         lengths = self._x.lengths
         if lengths is None:
             return (tensor[i] for i in _spread(len(tensor), SEQUENCES))
+        if self._x.offsets is None:
+            return (tensor[i, : lengths[i]] for i in _spread(len(tensor), SEQUENCES))
         starts = [0, *itertools.accumulate(lengths)]
         return (tensor[starts[i] : starts[i + 1]] for i in _spread(len(lengths), SEQUENCES))
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import variants
 from ..variant import Variant
-from .peers import Call
+from .peers import Call, compiled, sdpa
 from .serving import STEPS, Step
 from .workloads import Inputs, Workload
 
@@ -53,43 +51,29 @@ def named(name: str, heads: int, seq: int, dim: int, device: torch.device) -> Va
     return makers[name]()
 
 
-def _positions(x: Inputs) -> tuple[Tensor, ...]:
-    """b, h, q_pos and kv_pos, to broadcast to [1, heads, queries, keys]."""
-    h, i, j = (torch.arange(n, device=x.q.device) for n in (x.q.shape[2], x.q.shape[1], x.k.shape[1]))
-    return h.new_zeros(()), h.view(1, -1, 1, 1), i[:, None], j
-
-
 def flex(mode: str | None) -> Callable[[Inputs], Call]:
     """Compiled, on its own layout, with the block mask built beforehand."""
 
     def prepare(x: Inputs) -> Call:
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+        from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
-        assert x.variant is not None
-        score, mask = x.variant.score, x.variant.mask
+        x.rules.refuse("softcap", "sinks")
+        hooks, lens, window = x.variant or Variant(), x.lens, x.rules.window
+        masks = [hooks.mask] if hooks.mask else []
+        if lens is not None:
+            masks.append(lambda b, h, i, j: (i < lens[b]) & (j < lens[b]))
+        if window is not None:
+            masks.append(lambda b, h, i, j: (i - j <= window[0]) & (j - i <= window[1]))
         q, k, v = (t.transpose(1, 2).contiguous() for t in x[:3])
-        blocks = mask and create_block_mask(mask, None, None, q.shape[2], k.shape[2], q.device)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
-            return flex_attention(q, k, v, score, blocks)
-
-        # A code object of its own, or Dynamo would count all workloads against one limit on recompiling.
-        attend.__code__ = attend.__code__.replace()
-        compiled = torch.compile(attend, fullgraph=True, dynamic=False, mode=mode)
-        return lambda: compiled(q, k, v).transpose(1, 2)
+        sizes = None if lens is None else len(q), None, q.shape[2], k.shape[2], q.device
+        score, blocks = hooks.score, create_block_mask(and_masks(*masks), *sizes) if masks else None
+        attend = compiled(lambda q, k, v: flex_attention(q, k, v, score, blocks), mode=mode)
+        return lambda: attend(q, k, v).transpose(1, 2)
 
     return prepare
 
 
-def biased_sdpa(x: Inputs) -> Call:
-    """With the bias made beforehand, once for the whole batch."""
-    assert x.variant is not None and x.variant.score is not None
-    q, k, v = (t.transpose(1, 2) for t in x[:3])
-    bias = x.variant.score(0.0, *_positions(x)).to(q.dtype).contiguous()
-    return lambda: F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
-
-
-_PEERS = {"flex": flex(None), "flex max-autotune": flex("max-autotune-no-cudagraphs"), "sdpa": biased_sdpa}
+_PEERS = {"flex": flex(None), "flex max-autotune": flex("max-autotune-no-cudagraphs"), "sdpa": sdpa}
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -18,53 +17,22 @@ from .accuracy import Sample, StepSample
 from .adapted import Adapted
 from .hooked import Hooked
 from .lossy import ROW_ERRORS, Candidate, Lossy
+from .measurement import OURS, Measurement, excused
 from .models import Model
 from .peers import Call, ours, peers
 from .serving import Step
 from .serving_peers import GRAPHED, Planned, own_ways, serving_peers
 from .spread import Spread, kernels, loop
+from .sweep.measure import measure_trial
+from .sweep.sample import Trial
 from .timing import Method, race
 from .workloads import Inputs, Workload
 
-OURS = "attnkit"
 PLAIN = "no variant"
 IDEAL = f"{OURS}: one device / ranks"
-AnyWorkload = Workload | Step | Hooked | Lossy | Adapted | Model | Spread
+AnyWorkload = Workload | Step | Hooked | Lossy | Adapted | Model | Spread | Trial
 MODEL_DRIFT = 0.1
 """Two right kernels round differently, and dozens of bfloat16 layers grow that to a few percent."""
-
-
-@dataclass(frozen=True)
-class Measurement:
-    workload: AnyWorkload
-    backend: str | None
-    microseconds: dict[str, float]
-    errors: dict[str, float]
-    left_out: dict[str, str]
-    """Peers that could not run it or got it wrong, and why."""
-
-    @property
-    def best_peer(self) -> str | None:
-        return min(
-            (name for name in self.microseconds if not name.startswith(OURS)),
-            key=self.microseconds.__getitem__,
-            default=None,
-        )
-
-    @property
-    def speedup(self) -> float | None:
-        return None if self.best_peer is None else self.microseconds[self.best_peer] / self.microseconds[OURS]
-
-
-@contextmanager
-def _excused(name: str, left_out: dict[str, str]) -> Iterator[None]:
-    """A peer may fail, or warn, in any way of its own."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except Exception as error:
-        left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
 
 
 def measure(
@@ -82,7 +50,7 @@ def measure(
     calls: dict[str, Callable[[], object]] = {OURS: own}
     errors, left_out = {OURS: sample.error(out)}, dict[str, str]()
     for name, prepare in (peers(x, method.eager) if rivals is None else rivals).items():
-        with _excused(name, left_out):
+        with excused(name, left_out):
             call = prepare(x)
             errors[name], calls[name] = sample.error(call()), call
     if variant and not rivals:
@@ -110,7 +78,7 @@ def measure_step(
         ways[PLAIN] = own_ways(plain, backend)[""]
         errors[PLAIN] = StepSample(plain).error(ways[PLAIN].output())
     for name, prepare in ({} if variant else serving_peers(x)).items():
-        with _excused(name, left_out):
+        with excused(name, left_out):
             way = prepare(x)
             errors[name], ways[name] = sample.error(way.output()), way
 
@@ -144,7 +112,7 @@ def measure_lossy(workload: Lossy, device: torch.device, method: Method, backend
     calls, errors = {name: one.call for name, one in own.items()}, {name: error(one) for name, one in own.items()}
     left_out = dict[str, str]()
     for name, prepare in workload.rivals(x).items():
-        with _excused(name, left_out):
+        with excused(name, left_out):
             candidate = prepare(x)
             errors[name], calls[name] = error(candidate), candidate.call
     # These two launch on the default stream, so a graph would miss their kernels.
@@ -190,7 +158,7 @@ def measure_spread(workload: Spread, device: torch.device, method: Method, backe
     calls = {OURS + suffix: call for suffix, call in own.items()}
     errors = {name: error(call) for name, call in calls.items()}
     for name, kernel in kernels(device).items():
-        with _excused(name, left_out):
+        with excused(name, left_out):
             call = loop(workload, x, rank, kernel)
             errors[name], calls[name] = error(call), call
     if workload.ranks:
@@ -207,6 +175,8 @@ def measure_spread(workload: Spread, device: torch.device, method: Method, backe
 def measure_any(workload: AnyWorkload, device: torch.device, method: Method, backend: str) -> Measurement:
     if isinstance(workload, Workload):
         return measure(workload, device, method, backend)
+    if isinstance(workload, Trial):
+        return measure_trial(workload, device, method, backend)
     if isinstance(workload, Spread):
         return measure_spread(workload, device, method, backend)
     if isinstance(workload, Model):

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
-from .measure import OURS, Measurement
+from .measurement import OURS, Measurement
 from .timing import Method
+
+WIN, LOSS = "#2a7ab9", "#d1603d"
 
 
 def table(title: str, rows: list[Measurement]) -> Table:
@@ -56,7 +58,7 @@ def write_chart(path: Path, title: str, rows: list[Measurement]) -> None:
     ratios = {f"{row.workload} ({row.best_peer})": row.speedup for row in rows if row.speedup is not None}
     figure = Figure(figsize=(9, 1.3 + 0.24 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    colours = ["#2a7ab9" if ratio >= 1 else "#d1603d" for ratio in ratios.values()]
+    colours = [WIN if ratio >= 1 else LOSS for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)

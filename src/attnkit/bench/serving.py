@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..variant import Variant
-from .workloads import Inputs, visible_pairs
+from .workloads import Inputs, Rules, visible_pairs
 
 ROTATED_BYTES = 300 << 20
 """Layers take turns until they hold this much, so that L2 serves none of them."""
@@ -29,6 +29,7 @@ class Served(NamedTuple):
     """None if each request has one token."""
     step: Step
     variant: Variant | None = None
+    rules: Rules = Rules()
 
     def dense(self, request: int) -> Inputs:
         """One request of the first layer, as a dense batch."""
@@ -36,7 +37,7 @@ class Served(NamedTuple):
         k, v = (x[self.page_table[request]].flatten(0, 1)[None, : kv_lens[request]] for x in self.layers[0])
         if self.scale:
             k, v = (x.to(self.q.dtype) * self.scale for x in (k, v))
-        return Inputs(self.q.split(q_lens)[request][None], k, v, True, None, None, self.variant)
+        return Inputs(self.q.split(q_lens)[request][None], k, v, True, None, None, self.variant, self.rules)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from ..api import attention, paged_attention, plan
 from ..cache import PagedKVCache
+from .peers import Call, sdpa
 from .serving import Served
+from .workloads import Inputs
 
 GRAPHED = " in a graph"
 DENSE_FROM = 1024
@@ -54,7 +56,7 @@ def own_ways(x: Served, backend: str) -> dict[str, Planned]:
     return ways
 
 
-def _workspace(x: Served) -> Tensor:
+def _workspace(x: Served | Inputs) -> Tensor:
     return x.q.new_zeros(256 << 20, dtype=torch.uint8)
 
 
@@ -69,8 +71,15 @@ def _offsets(x: Served) -> Tensor:
     return torch.arange(len(x.q) + 1, dtype=torch.int32, device=x.q.device) if x.offsets is None else x.offsets
 
 
+def _rules(x: Served | Inputs) -> dict[str, Any]:
+    x.rules.refuse("sinks")
+    given = {"window_left": x.rules.window and x.rules.window[0], "logits_soft_cap": x.rules.softcap}
+    return {name: value for name, value in given.items() if value}
+
+
 def _planned(x: Served, wrapper: Any, *arguments: Any, **options: Any) -> Planned:
     options |= {"q_data_type": x.q.dtype, "kv_data_type": x.layers[0][0].dtype}
+    options |= _rules(x)
     prepare = functools.partial(wrapper.plan, *arguments, **options)
     # Its planner works on the host, so it is faster if the metadata is there already.
     on_host = functools.partial(wrapper.plan, *tree_map_only(Tensor, Tensor.cpu, arguments), **options)
@@ -113,9 +122,10 @@ def balanced(x: Served) -> Planned:
 def xqa(x: Served) -> Planned:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache as run
 
-    scale = x.scale or 1.0
+    x.rules.refuse("softcap")
+    scale, options = x.scale or 1.0, _rules(x)
     rest = (_workspace(x), x.page_table, x.kv_lens, max(x.step.lengths()[1]), scale * x.step.dim**-0.5, scale)
-    return Planned(lambda layer: run(x.q, x.layers[layer], *rest))
+    return Planned(lambda layer: run(x.q, x.layers[layer], *rest, **options))
 
 
 def cascade(x: Served) -> Planned:
@@ -148,6 +158,7 @@ def pod(x: Served) -> Planned:
     parts, wrapper = _apart(x), flashinfer.BatchPODWithPagedKVCacheWrapper(_workspace(x))
     lists = [each for part in parts for each in (_offsets(part), *_listed(part, part.page_table, part.kv_lens))]
     wrapper.plan(*lists, *_shape(x), q_data_type=x.q.dtype, kv_data_type=x.q.dtype)
+    x.rules.refuse(*x.rules._fields)
     return Planned(lambda i: wrapper.run(parts[0].q, x.layers[i], parts[1].q, x.layers[i], causal_p=True))
 
 
@@ -158,14 +169,48 @@ def latent(backend: str, x: Served) -> Planned:
     width = x.layers[0][1].shape[3]
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(x), backend=backend)
     lists = (_offsets(x), *_listed(x, x.page_table, x.kv_lens)[:2], x.kv_lens.cpu())
-    wrapper.plan(*lists, heads, width, dim - width, page_size, False, dim**-0.5, x.q.dtype, x.q.dtype)
+    causal = x.offsets is not None
+    wrapper.plan(*lists, heads, width, dim - width, page_size, causal, dim**-0.5, x.q.dtype, x.q.dtype)
     q = x.q.split(width, 2)
     keys = [k[:, :, 0].split(width, 2) for k, _ in x.layers]
     return Planned(lambda layer: wrapper.run(query=q, kv_cache=keys[layer]))
 
 
+def ragged(x: Inputs) -> Call:
+    """With no pages. It has the windows that some builds of FlashAttention-3 lack."""
+    import flashinfer
+
+    q, k, v = (t.flatten(0, -3) for t in x[:3])
+    whole = (torch.arange(len(x.q) + 1, dtype=torch.int32, device=q.device) * t.shape[1] for t in x[:2])
+    offsets = whole if x.offsets is None else (x.offsets, x.offsets)
+    wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(_workspace(x), backend="fa3")
+    wrapper.plan(*offsets, q.shape[1], *k.shape[1:], causal=x.causal, q_data_type=q.dtype, **_rules(x))
+    return functools.partial(wrapper.run, q, k, v)
+
+
+def gathered(x: Served) -> Planned:
+    """SDPA on a copy of each request's pages, which is all that there is for a CPU."""
+
+    def run(layer: int) -> tuple[Tensor, ...]:
+        own = x._replace(layers=[x.layers[layer]])
+        return tuple(sdpa(own.dense(request))()[0] for request in range(len(x.kv_lens)))
+
+    return Planned(run)
+
+
+def appending(x: Served, k: Tensor, v: Tensor) -> Callable[[int], None]:
+    """Stores the step's new tokens in a layer."""
+    import flashinfer
+
+    offsets, pages, last = _listed(x, x.page_table, x.kv_lens)
+    places = flashinfer.get_batch_indices_positions(_offsets(x), x.kv_lens, len(k))
+    return lambda layer: flashinfer.append_paged_kv_cache(k, v, *places, x.layers[layer], pages, offsets, last)
+
+
 def serving_peers(x: Served) -> dict[str, Callable[[Served], Planned]]:
-    if not x.q.is_cuda or not importlib.util.find_spec("flashinfer"):
+    if not x.q.is_cuda:
+        return {"sdpa": gathered}
+    if not importlib.util.find_spec("flashinfer"):
         return {}
     kernel = latent if x.step.latent else prefill
     found: dict[str, Callable[[Served], Planned]] = {name: functools.partial(kernel, name) for name in ("fa2", "fa3")}
@@ -175,7 +220,7 @@ def serving_peers(x: Served) -> dict[str, Callable[[Served], Planned]]:
         found = {"decode": decode, "xqa": xqa}
     if x.scale is None:
         found["balanced"] = balanced
-    if x.offsets is not None and len(x.step.requests) > 1:
+    if x.offsets is not None and [new > 1 for _, new, _ in x.step.requests[:2]] == [True, False]:
         found |= {"two calls": two_calls, "pod": pod}
     if x.step.shared:
         found["cascade"] = cascade

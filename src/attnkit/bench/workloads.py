@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..variant import Variant
+
+
+class Rules(NamedTuple):
+    """Options that some models have."""
+
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: x for name, x in self._asdict().items() if x is not None}
+
+    def refuse(self, *names: str) -> None:
+        """For a peer that lacks these."""
+        for name in self.given().keys() & set(names):
+            raise NotImplementedError(f"it has no {name}")
 
 
 class Inputs(NamedTuple):
@@ -19,8 +35,15 @@ class Inputs(NamedTuple):
     causal: bool
     lengths: list[int] | None
     offsets: Tensor | None
-    """With `lengths`, None unless packed."""
+    """None unless packed. `lengths` without them are those of a padded batch."""
     variant: Variant | None = None
+    rules: Rules = Rules()
+
+    @property
+    def lens(self) -> Tensor | None:
+        """A padded batch's, as a new tensor."""
+        padded = self.lengths is not None and self.offsets is None
+        return torch.tensor(self.lengths, dtype=torch.int32, device=self.q.device) if padded else None
 
 
 def visible_pairs(q_len: int, kv_len: int, causal: bool) -> float:

@@ -1,0 +1,1 @@
+"""Seeded problems from real models, through every interface. It times what nobody has tuned for."""
