@@ -15,8 +15,9 @@ from harness import Runner  # noqa: E402
 from ranks import Ranks  # noqa: E402
 from stand_ins import put_in_place  # noqa: E402
 
-from attnkit import dispatch, registry, selection  # noqa: E402
+from attnkit import dispatch, operators, registry, shortcuts  # noqa: E402
 from attnkit.backend import BACKENDS  # noqa: E402
+from attnkit.selection import forget_plans  # noqa: E402
 
 if not GPU and importlib.util.find_spec("triton"):
     import interpreting  # noqa: F401
@@ -57,11 +58,6 @@ def stand_in(monkeypatch):
 
     yield install
     forget_plans()
-
-
-def forget_plans():
-    selection.plan.cache_clear()
-    selection.schedule.cache_clear()
 
 
 @pytest.fixture
@@ -119,9 +115,9 @@ def eight(request, monkeypatch):
     """Each back end that has 8-bit kernels, made to use them on calls of a test's size."""
     pytest.importorskip("triton")
     monkeypatch.setattr(type(BACKENDS[request.param]), "gains_nothing", lambda *_: None)
-    selection.plan.cache_clear()
+    forget_plans()
     yield Runner(request.param, "cuda" if GPU else "cpu", name=request.param)
-    selection.plan.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture
@@ -137,9 +133,20 @@ def eager_to_share(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each call that reaches attnkit, compiled or not. A model that bypasses it leaves this short."""
-    seen, planned = [], dispatch._planned
-    monkeypatch.setattr(dispatch, "_planned", lambda arguments: seen.append(arguments) or planned(arguments))
-    return seen
+    seen, look_up, shortcut = [], dispatch.look_up, shortcuts._shortcut
+
+    def counted(*parts):
+        run, arguments = shortcut(*parts), seen[-1]
+        return lambda tensors: (
+            seen.append(arguments | {name: tensors[name] for name in {"bias"} & tensors.keys()}) or run(tensors)
+        )
+
+    for module in (dispatch, operators):
+        monkeypatch.setattr(module, "look_up", lambda plan, given: seen.append(given) or look_up(plan, given))
+    monkeypatch.setattr(shortcuts, "_shortcut", counted)
+    shortcuts._known.cache_clear()
+    yield seen
+    shortcuts._known.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def writer(request, monkeypatch):
         def interpreted(tensors):
             specs = {name: Spec.of(x) for name, x in tensors.items()}
             latent = tensors["key"].data_ptr() == tensors["value"].data_ptr() and starts(specs["value"], specs["key"])
-            program(specs, latent, attnkit.hardware.usable(DEVICE)).run(tensors)
+            program(specs, latent, attnkit.hardware.usable(DEVICE))(tensors)
 
         monkeypatch.setattr(writing, "_plan", lambda signature, aliased: interpreted)
     return Runner("auto", str(DEVICE), request.param)

@@ -150,8 +150,10 @@ def test_launches_use_the_tensors_device_and_restore_the_current_one(monkeypatch
     for name in ("_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"):
         monkeypatch.setattr(torch._C, name, exchange, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: f"stream of {device}", raising=False)
+    program = Program(torch.device("cuda", 1), [], {})
+    program._start = launch
     with pytest.raises(RuntimeError) if fails else contextlib.nullcontext():
-        Program(torch.device("cuda", 1), [launch], {})({"out": None})
+        program({})
     assert seen == [(1, "stream of 1")] and current[-1] == 0
 
 
@@ -202,10 +204,10 @@ def test_a_card_with_little_shared_memory(monkeypatch, dim, dtype, kib):
     device = attnkit.hardware.default_device()
     small = attnkit.hardware.usable(device)._replace(shared_bytes=kib << 10)
     monkeypatch.setattr("attnkit.backend.triton.usable", lambda device: small)
-    attnkit.selection.plan.cache_clear()
+    attnkit.selection.forget_plans()
     run = Runner("triton", str(device), "triton")
     run.check(*run.dense(70, 90, dim=dim, dtype=dtype), causal=True)
-    attnkit.selection.plan.cache_clear()
+    attnkit.selection.forget_plans()
 
 
 @pytest.mark.parametrize(("family", "decode", "prefill"), [("hopper", 1, 1), ("portable", 2, 5)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from types import NoneType
 from typing import Any
@@ -42,10 +43,7 @@ def attention(
     Returns:
         `[batch, q_len, heads, v_dim]` in q's dtype, or `(out, lse)` with `return_lse=True`.
     """
-    if "cu_seqlens_q" in options or "cu_seqlens_k" in options:
-        raise TypeError("cu_seqlens_q and cu_seqlens_k describe a packed batch: call varlen_attention")
-    check_names(options)
-    return dispatch({"q": q, "k": k, "v": v, "q_lens": q_lens, "kv_lens": kv_lens, **options})
+    return dispatch(dense_arguments(q, k, v, q_lens, kv_lens, options))
 
 
 def varlen_attention(
@@ -73,13 +71,7 @@ def varlen_attention(
     Returns:
         `[q_tokens, heads, v_dim]` in q's dtype, or `(out, lse)` with `return_lse=True`.
     """
-    # The checks of a packed batch have a better message for these two.
-    check_names([name for name in options if name not in ("q_lens", "kv_lens")])
-    longest = longest_hint(max_seqlen_q, max_seqlen_k)
-    if cu_seqlens_q is None:
-        raise TypeError("cu_seqlens_q must be a torch.Tensor; got None (dense batches go to attention)")
-    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "longest": longest}
-    return dispatch({"q": q, "k": k, "v": v, **offsets, **options})
+    return dispatch(packed_arguments(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), options))
 
 
 def paged_attention(
@@ -143,6 +135,28 @@ def explain(q: Tensor, k: Tensor | PagedKVCache, v: Tensor | None = None, *rest:
     return choose(problem_of(signature(arguments)[0]))
 
 
+def dense_arguments(
+    q: Tensor, k: Tensor, v: Tensor, q_lens: Tensor | None, kv_lens: Tensor | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    if "cu_seqlens_q" in options or "cu_seqlens_k" in options:
+        raise TypeError("cu_seqlens_q and cu_seqlens_k describe a packed batch: call varlen_attention")
+    check_names(options)
+    return {"q": q, "k": k, "v": v, "q_lens": q_lens, "kv_lens": kv_lens, **options}
+
+
+def packed_arguments(
+    q: Tensor, k: Tensor, v: Tensor, batch: Sequence[Any], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`batch` has the offsets and the hints."""
+    cu_q, cu_k, max_seqlen_q, max_seqlen_k = batch
+    # The checks of a packed batch have a better message for these two.
+    check_names([name for name in options if name not in ("q_lens", "kv_lens")])
+    longest = longest_hint(max_seqlen_q, max_seqlen_k)
+    if cu_q is None:
+        raise TypeError("cu_seqlens_q must be a torch.Tensor; got None (dense batches go to attention)")
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "longest": longest, **options}
+
+
 def paged_arguments(
     q: Tensor,
     cache: PagedKVCache,
@@ -169,6 +183,8 @@ def paged_arguments(
 
 def longest_hint(max_seqlen_q: Any, max_seqlen_k: object) -> Any:
     """The hint for queries, unless the host would have to wait for it."""
+    if type(max_seqlen_q) is type(max_seqlen_k) is int:
+        return max_seqlen_q
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if hint is not None and not isinstance(hint, (int, torch.SymInt, Tensor, Integral)):
             raise TypeError(f"{name} must be an int or None; got {type(hint).__name__} {hint!r:.60}")

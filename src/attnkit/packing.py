@@ -39,8 +39,10 @@ class Packing:
             token = torch.arange(batch * size, device=x.device).view(batch, size)
             real, padding = offsets[:-1, None] + token[:1], token + (offsets[-1] - offsets[1:, None])
             self.places = torch.where(token[:1] < lens[:, None], real, padding).flatten()
-        elif size != 1:
-            self.offsets = torch.arange(batch + 1, dtype=torch.int32, device=x.device) * size
+        elif size > 1:
+            self.offsets = torch.arange(0, (batch + 1) * size, size, dtype=torch.int32, device=x.device)
+        elif size == 0:
+            self.offsets = x.new_zeros(batch + 1, dtype=torch.int32)
 
     def pack(self, x: Tensor) -> Tensor:
         x = x.flatten(0, 1)

@@ -75,6 +75,17 @@ class Spec(NamedTuple):
         return self.aligned and whole and (self.strides[-1] == 1 or self.shape[-1] == 1)
 
 
+class Addressed:
+    """A run that reads nothing of a tensor but its address: shapes and strides are its plan's."""
+
+    def __call__(self, tensors: Tensors) -> Result:
+        raise NotImplementedError
+
+    def returning(self, out: Spec) -> Addressed:
+        """The same run, which allocates the same bytes for its output in that shape."""
+        raise NotImplementedError
+
+
 def starts(part: Spec, whole: Spec) -> bool:
     """Whether `part` is `whole[..., :n]`, given that their addresses are the same."""
     return (

@@ -28,10 +28,10 @@ from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
 
 T = TypeVar("T")
-_PLAIN = {bool, int, float, str}
+_PLAIN = {bool, int, float, str, tuple}
 """Asking whether one of these is a tensor is slow."""
-HEADS_FIRST = "heads_first", True, bool
-"""In a key, says that q, k and v are `[batch, heads, seq, dim]`. Transposing them is a quarter of a small call."""
+CACHES: list[Any] = []
+"""All that hold plans."""
 
 
 @dataclass(frozen=True)
@@ -80,43 +80,42 @@ def choose(problem: Problem) -> Explanation:
     return Explanation(chosen.name, rejected, precision, (*notes, *problem.notes))
 
 
-def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
-    """All that a plan depends on, and the tensors that it will be given. This runs on every call."""
+def signature(arguments: dict[str, Any], dims: tuple[int, int] | None = None) -> tuple[tuple[Any, ...], Tensors]:
+    """All that a plan depends on, and the tensors that it will be given. This runs on every call.
+
+    `dims` are those of q's and v's heads, if their shapes do not show them.
+    """
     key: list[Any] = []
     tensors = {}
-    if isinstance(arguments.get("variant"), Variant):
-        arguments = _with_tape(arguments)
+    if "variant" in arguments and isinstance(arguments["variant"], Variant):
+        arguments = _with_tape(arguments, dims)
+    if "sparsity" in arguments and isinstance(arguments["sparsity"], (Blocks, Predicted)):
+        arguments = {**arguments, "sparsity": None, **arguments["sparsity"].arguments}
     if (backend := current.get()) != "auto" and arguments.get("backend") in (None, "auto"):
         arguments = {**arguments, "backend": backend}
-    if (longest := arguments.get("longest")) is not None:
-        # Each value would be a plan of its own.
-        arguments = {**arguments, "longest": power_of_two(longest) if longest > 0 else None}
     for name, x in arguments.items():
-        if name == "sparsity" and isinstance(x, (Blocks, Predicted)):
-            (_, numbers), (name, x) = x.arguments.items()
-            key.append(("sparse", numbers, True))
         if x is None:
             continue
-        if (kind := type(x)) in _PLAIN:
-            # True, 1 and 1.0 are equal as keys, but not all are valid.
-            key.append((name, x, kind))
-        elif kind is Tensor or isinstance(x, Tensor):
+        if (kind := type(x)) is Tensor or (kind not in _PLAIN and isinstance(x, Tensor)):
             tensors[name] = x
             key.append((name, x.shape, x.stride(), x.dtype, x.device, not x.data_ptr() & 15))
-        elif isinstance(x, (tuple, list)):
+        elif kind is tuple or (kind not in _PLAIN and isinstance(x, (tuple, list))):
             key.append((name, tuple(x), tuple(map(type, x))))
-        else:
+        elif name != "longest":
+            # True, 1 and 1.0 are equal as keys, but not all are valid.
             key.append((name, x, kind))
+        elif x > 0:
+            key.append((name, power_of_two(x), kind))  # Each value would be a plan of its own.
     if "page_table" in tensors:
         key.append(("aliased", tensors["k"].data_ptr() == tensors["v"].data_ptr(), bool))
     return tuple(key), tensors
 
 
-def _with_tape(arguments: dict[str, Any]) -> dict[str, Any]:
+def _with_tape(arguments: dict[str, Any], dims: tuple[int, int] | None) -> dict[str, Any]:
     q, v = arguments["q"], arguments["v"]
-    if not (isinstance(q, Tensor) and isinstance(v, Tensor) and q.ndim > 2 and v.ndim > 2):
+    if not (isinstance(q, Tensor) and isinstance(v, Tensor) and (dims or (q.ndim > 2 and v.ndim > 2))):
         return arguments  # The checks have the message for that.
-    tape, tables = recorded(arguments["variant"], q, v)
+    tape, tables = recorded(arguments["variant"], q, v, dims)
     arguments = {**arguments, "variant": tape}
     for number, table in enumerate(tables):
         arguments[table_name(number)] = table
@@ -124,14 +123,7 @@ def _with_tape(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def problem_of(key: tuple[Any, ...]) -> Problem:
-    arguments = {name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key}
-    if HEADS_FIRST in key:
-        arguments |= {name: arguments[name].arranged(0, 2, 1, 3) for name in "qkv"}
-    return settled(describe(arguments))
-
-
-def tokens_first(arguments: dict[str, Any]) -> dict[str, Any]:
-    return arguments | {name: arguments[name].transpose(1, 2) for name in "qkv"}
+    return settled(describe({name: Spec(tuple(x), *rest) if len(rest) > 1 else x for name, x, *rest in key}))
 
 
 def look_up(cached: Callable[[tuple[Any, ...]], T], arguments: dict[str, Any]) -> tuple[T, Tensors]:
@@ -159,13 +151,6 @@ def backend_of(problem: Problem) -> Backend:
 
 @functools.lru_cache(maxsize=1024)
 def plan(key: tuple[Any, ...]) -> Run:
-    run = _plan(key)
-    if HEADS_FIRST in key and not getattr(run, "takes_addresses", False):
-        return lambda tensors: run(tokens_first(tensors))
-    return run
-
-
-def _plan(key: tuple[Any, ...]) -> Run:
     problem = problem_of(key)
     backend = backend_of(problem)
     for name, theirs, *_ in key:
@@ -205,6 +190,14 @@ def schedule(key: tuple[Any, ...]) -> tuple[Schedule, str]:
     backend = backend_of(problem)
     idle = problem.empty or problem.sequences == 0
     return Schedule() if idle else backend.schedule(between(problem)), json.dumps(_terms(problem, backend))
+
+
+CACHES += plan, schedule
+
+
+def forget_plans() -> None:
+    for cache in CACHES:
+        cache.cache_clear()
 
 
 def _terms(problem: Problem, backend: Backend) -> dict[str, str]:

@@ -97,9 +97,9 @@ def results(variant: Variant, arguments: dict[str, Any]) -> dict[str, Any]:
     return {**found, "softmax": variant.softmax}
 
 
-def recorded(variant: Variant, q: Tensor, v: Tensor) -> tuple[Tape, list[Tensor]]:
+def recorded(variant: Variant, q: Tensor, v: Tensor, dims: tuple[int, int] | None = None) -> tuple[Tape, list[Tensor]]:
     """What its hooks do, and the tensors that they read. This runs on every call."""
-    dim, v_dim, device = int(q.shape[-1]), int(v.shape[-1]), q.device
+    (dim, v_dim), device = dims or (int(q.shape[-1]), int(v.shape[-1])), q.device
     kept = variant._recordings.get((dim, v_dim, device))
     if kept is not None and hold(kept[0]):
         return kept[1:]

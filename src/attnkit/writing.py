@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +17,13 @@ from .metadata import offsets_rule, require
 from .problem import FP8, Spec, Tensors, starts
 from .selection import signature
 
-_NAMES = ("key", "value", "k_scale", "v_scale", "k", "v", "slots", "page_table", "kv_lens", "cu_seqlens")
+NAMES = ("key", "value", "k_scale", "v_scale", "k", "v", "slots", "page_table", "kv_lens", "cu_seqlens")
 
 
 def write(*arguments: Tensor | None) -> None:
-    """Takes the tensors in `_NAMES`: up to `slots`, or all with None for that."""
-    for name, x in zip(_NAMES[4:], arguments[4:], strict=False):
-        optional = name in ("v", "cu_seqlens") or (name == "slots" and len(arguments) == len(_NAMES))
+    """Takes the tensors in `NAMES`: up to `slots`, or all with None for that."""
+    for name, x in zip(NAMES[4:], arguments[4:], strict=False):
+        optional = name in ("v", "cu_seqlens") or (name == "slots" and len(arguments) == len(NAMES))
         if not isinstance(x, Tensor) and (x is not None or not optional):
             raise TypeError(f"{name} must be a torch.Tensor; got {type(x).__name__}")
     (_operator if recording() else _write)(*arguments)  # type: ignore[arg-type]
@@ -40,15 +41,20 @@ def _write(
     kv_lens: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> None:
-    given = key, value, k_scale, v_scale, k, v, slots, page_table, kv_lens, cu_seqlens
-    described, tensors = signature(dict(zip(_NAMES, given, strict=True)))
-    _plan(described, key.data_ptr() == value.data_ptr())(tensors)
+    run, tensors = planned(key, value, k_scale, v_scale, k, v, slots, page_table, kv_lens, cu_seqlens)
+    run(tensors)
     torch.autograd.graph.increment_version((key, value))
 
 
+def planned(*given: Any) -> tuple[Any, Tensors]:
+    """What stores the tensors in `NAMES`."""
+    described, tensors = signature(dict(zip(NAMES, given, strict=True)))
+    return _plan(described, given[0].data_ptr() == given[1].data_ptr()), tensors
+
+
 @functools.lru_cache(maxsize=256)
-def _plan(described: tuple[tuple, ...], aliased: bool) -> Callable[[Tensors], None]:
-    specs = {name: Spec(tuple(shape), *rest) for name, shape, *rest in described if name in _NAMES}
+def _plan(described: tuple[tuple, ...], aliased: bool) -> Callable[[Tensors], object]:
+    specs = {name: Spec(tuple(shape), *rest) for name, shape, *rest in described if name in NAMES}
     key = specs["key"]
     latent = aliased and starts(specs["value"], key)
     _check(specs, latent)
@@ -58,12 +64,12 @@ def _plan(described: tuple[tuple, ...], aliased: bool) -> Callable[[Tensors], No
         return _with_torch
     from .kernels.paged.write import program
 
-    return program(specs, latent, target).load().run
+    return program(specs, latent, target).load()
 
 
 def _count_tokens(specs: dict[str, Spec]) -> int:
     """Checks the tensors that say where the tokens go."""
-    for name in specs.keys() & _NAMES[6:]:
+    for name in specs.keys() & NAMES[6:]:
         if specs[name].dtype not in INTEGERS:
             raise TypeError(f"{name} must have dtype torch.int32 or torch.int64; got {specs[name].dtype}")
     if "slots" in specs:

@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
     """The planning of a paged step. By default there is none."""
 
     words: int = 0
-    run: Callable[[Tensors], None] = lambda tensors: None
+    run: Pass = lambda tensors: None
     """Fills the int32 tensor `plan` from the call's metadata."""
 
 

@@ -39,7 +39,7 @@ class Compiled(Backend):
         from ..kernels.hooks.vectors import after, before
 
         programs = (make(problem, usable(problem.q.device)) for make in (before, after))
-        return Passes(*(program.load().run if program else None for program in programs))
+        return Passes(*(program.load() if program else None for program in programs))
 
     @abstractmethod
     def lacks(self, problem: Problem, precision: str) -> str | None:
@@ -64,16 +64,16 @@ class Compiled(Backend):
         """Fills the 8-bit copies of k and v, which its calls may then bring."""
         from ..kernels.eight_bit.prepass import copying_keys
 
-        return copying_keys(problem, usable(problem.q.device), self.permutes).load().run
+        return copying_keys(problem, usable(problem.q.device), self.permutes).load()
 
     def pooling(self, problem: Problem) -> Pass:
         from ..kernels.portable.pooling import pooling
 
-        return pooling(problem, pools(problem), usable(problem.q.device)).load().run
+        return pooling(problem, pools(problem), usable(problem.q.device)).load()
 
     def schedule(self, problem: Problem) -> Schedule:
         bound = self._bound(problem)
-        return Schedule(bound.layout.words, bound.planning().load().run)
+        return Schedule(bound.layout.words, bound.planning().load())
 
     def division(self, problem: Problem) -> object:
         return self._bound(problem).division

@@ -12,7 +12,7 @@ import torch
 from ..kernels.eager.hooks import finish, transformed
 from ..problem import Problem, Result, Spec, Tensors
 
-Pass = Callable[[Tensors], None]
+Pass = Callable[[Tensors], object]
 
 
 class Passes(NamedTuple):

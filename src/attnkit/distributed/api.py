@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..api import paged_arguments
 from ..arguments import shown
 from ..cache import PagedKVCache
-from ..dispatch import through_operator
 from ..forward_only import recording, without_gradients
+from ..operators import through_operator
 from ..problem import Result
 from . import compiling  # noqa: F401
 from .agreeing import Terms, agree, terms_of

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import OPERANDS, SCHEMA, arguments_of, shapes
 from ..forward_only import forward_only
+from ..operators import OPERANDS, SCHEMA, arguments_of, shapes
 from .decoding import decode
 from .sharded import Sharding, attend
 from .team import Team

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..arguments import check_flag, check_precision, wrong_sparsity
-from ..dispatch import dispatch
 from ..registry import find
+from ..shortcuts import Arguments, Finish, dispatch_as
 from ..sparsity import Blocks, Predicted
 
 WORTH_A_COPY = 1 << 22
@@ -37,10 +37,14 @@ def checked(settings: Settings) -> dict[str, Any]:
     return given
 
 
+def autocast_type(x: Any) -> torch.dtype | None:
+    enabled = torch._C._is_any_autocast_enabled() and isinstance(x, Tensor) and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if enabled else None
+
+
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    if not (torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind := tensors[0].device.type)):
+    if (dtype := autocast_type(tensors[0])) is None:
         return tensors
-    dtype = torch.get_autocast_dtype(kind)
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)
 
 
@@ -70,8 +74,15 @@ def adapted(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], axis: int)
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
     """From `[batch, heads, seq, dim]` tensors to a `[batch, seq, heads, dim]` one."""
-    q, k, v = adapted(q, k, v, options, 2)
-    return dispatch({"q": q, "k": k, "v": v, "heads_first": True, **options})
+    return dispatch_as(heads_first, {"q": q, "k": k, "v": v, **options}, (autocast_type(q),))
+
+
+def heads_first(given: Arguments, _: torch.dtype | None) -> tuple[Arguments, Finish]:
+    """Its constant is the `autocast_type`."""
+    arguments = dict(given)
+    tensors = adapted(given["q"], given["k"], given["v"], arguments, 2)
+    arguments["q"], arguments["k"], arguments["v"] = (x.transpose(1, 2) for x in tensors)
+    return arguments, lambda out, lse: (out, lse)
 
 
 def _aligned(x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from ..cache import PagedKVCache
 from ..dispatch import dispatch
 from ..flash_style import flash_options
 from ..packing import Packing, check_lengths
+from ..shortcuts import Arguments, Finish, dispatch_as
 
 
 def flash_attn_func(
@@ -119,41 +120,49 @@ def flash_attn_with_kvcache(
     """
     options = flash_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = bool(return_softmax_lse)
-    _check_together(q, k, v, rotary_cos, rotary_sin, cache_seqlens)
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
         raise ValueError("block_table does not go with cache_batch_idx or cache_leftpad")
-    batch, cache = q.shape[0], PagedKVCache(k_cache, v_cache)
-    for name, x in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
+    _check_together(q, k, v, rotary_cos, rotary_sin, cache_seqlens)
+    batch, rows, held = q.shape[0], cache_batch_idx, cache_seqlens
+    for name, x in (("cache_batch_idx", rows), ("cache_leftpad", cache_leftpad)):
         if x is not None:
             check_lengths(name, x, batch, q.device)
-    rows = cache_batch_idx
     if block_table is None:
         block_table = (torch.arange(batch, dtype=torch.int32, device=q.device) if rows is None else rows)[:, None]
-    held = cache.page_size * block_table.shape[-1] if cache_seqlens is None else cache_seqlens
     if not isinstance(held, Tensor):
+        held = PagedKVCache(k_cache, v_cache).page_size * block_table.shape[-1] if held is None else held
         held = torch.full((batch,), held, dtype=torch.int32, device=q.device)
-    check_lengths("cache_seqlens", held, batch, q.device)
+    if k is not None or cache_leftpad is not None:
+        check_lengths("cache_seqlens", held, batch, q.device)
     if k is not None and rotary_cos is not None and rotary_sin is not None:
         tables = rotary_cos, rotary_sin, rotary_interleaved
         q, k = _rotated(q, held, bool(causal) or "window" in options, *tables), _rotated(k, held, True, *tables)
     lens = held if k is None else held + k.shape[1]
+    if cache_leftpad is None:
+        options.update(q=q, k=k_cache, v=v_cache, page_table=block_table, kv_lens=lens)
+        return dispatch_as(_cached, options if k is None else {**options, "new_k": k, "new_v": v})
+    cache = PagedKVCache(k_cache, v_cache)
 
     def store() -> None:
         if k is not None and v is not None:
             cache.append(k.flatten(0, 1), v.flatten(0, 1), block_table, lens)
 
-    if cache_leftpad is not None:
-        shown = torch.arange(cache.page_size, device=q.device) >= cache_leftpad[:, None, None, None]
-        options.update(kv_lens=lens, q_offset=lens - q.shape[1], mask=shown)
-        if rows is None:
-            return dispatch({"q": q, "k": k_cache[:batch], "v": v_cache[:batch], **options}, store)
-        store()
-        return attention(q, k_cache[rows], v_cache[rows], **options)
+    shown = torch.arange(cache.page_size, device=q.device) >= cache_leftpad[:, None, None, None]
+    options.update(kv_lens=lens, q_offset=lens - q.shape[1], mask=shown)
+    if rows is None:
+        return dispatch({"q": q, "k": k_cache[:batch], "v": v_cache[:batch], **options}, store)
+    store()
+    return attention(q, k_cache[rows], v_cache[rows], **options)
+
+
+def _cached(given: Arguments) -> tuple[Arguments, Finish]:
+    options = dict(given)
+    q, key, value, table, lens = (options.pop(name) for name in ("q", "k", "v", "page_table", "kv_lens"))
+    check_lengths("cache_seqlens", lens, q.shape[0], q.device)
     packing = Packing(q)
-    result = dispatch(paged_arguments(packing.pack(q), cache, block_table, lens, packing.offsets, **options), store)
-    if isinstance(result, tuple):
-        return packing.unpack(result[0]), packing.unpack_lse(result[1])
-    return packing.unpack(result)
+    new: Arguments = {name: packing.pack(options.pop(name)) for name in ("new_k", "new_v") if name in given}
+    arguments = paged_arguments(packing.pack(q), PagedKVCache(key, value), table, lens, packing.offsets, **options)
+    return {**arguments, **new}, lambda out, lse: (packing.unpack(out), lse if lse is None else packing.unpack_lse(lse))
 
 
 def _check_together(q: Any, k: Any, v: Any, cos: Any, sin: Any, cache_seqlens: Any) -> None:

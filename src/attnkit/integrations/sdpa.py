@@ -14,7 +14,8 @@ from typing_extensions import Unpack
 
 from ..arguments import refuse_dropout
 from ..checks import MAX_DIM
-from .common import Settings, attend, autocast, checked, mask_option
+from ..shortcuts import Arguments, Finish, dispatch_as
+from .common import Settings, autocast_type, checked, heads_first, mask_option
 
 
 def scaled_dot_product_attention(
@@ -37,17 +38,21 @@ def scaled_dot_product_attention(
         _causal_bias(attn_mask, options)
     else:
         options.update(mask_option(attn_mask))
-    options["scale"] = scale
-    shape = None
+    options["q"], options["k"], options["v"], options["scale"] = query, key, value, scale
+    return dispatch_as(_form, options, (autocast_type(query), bool(enable_gqa)))
+
+
+def _form(given: Arguments, cast: torch.dtype | None, enable_gqa: bool) -> tuple[Arguments, Finish]:
+    arguments, shape = dict(given), None
+    query, key, value = given["q"], given["k"], given["v"]
     if not _is_plain(query, key, value, enable_gqa):
-        query, key, value, shape = _broadcast(query, key, value, enable_gqa, options)
+        query, key, value, shape = _broadcast(query, key, value, enable_gqa, arguments)
+    arguments = heads_first({**arguments, "q": query, "k": key, "v": value}, cast)[0]
     batch, heads, q_len, _ = query.shape
     if heads > 1 and q_len > 1 and query.is_contiguous():
         # As in torch, the result is laid out as the query is, since callers go on to `view` it.
-        out = query.new_empty(batch, heads, q_len, value.shape[3], dtype=autocast(query[:0])[0].dtype)
-        options["out"] = out.transpose(1, 2)
-    out = attend(query, key, value, options).transpose(1, 2)
-    return out if shape is None else out.view(shape)
+        arguments["out"] = arguments["q"].new_empty(batch, heads, q_len, value.shape[3]).transpose(1, 2)
+    return arguments, lambda out, lse: (out.transpose(1, 2) if shape is None else out.transpose(1, 2).view(shape), lse)
 
 
 def _causal_bias(bias: Any, options: dict[str, Any]) -> None:

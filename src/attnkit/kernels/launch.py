@@ -1,17 +1,16 @@
-"""Compiles a kernel for one problem's arguments, and launches it with little work on the host.
+"""Compiles a kernel for one problem's arguments, and lays those out for `driver`.
 
-Triton's own launch inspects every argument and encodes every tensor map on every call, which alone
-takes longer than a small SDPA call. It also specialises on integers, so new lengths would compile new
-kernels. Here the arguments are laid out once, and a call fills in the addresses.
+Triton's own launch specialises on integers, so new lengths would compile new kernels.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import threading
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from triton.runtime import driver
 
 from ..hardware import Hardware
 from ..problem import Tensors
+from .driver import SCRATCH_ARGUMENTS, Kernel, map_encoder, word
 
 TYPES = {
     torch.bool: "u8",
@@ -61,13 +61,12 @@ class Number:
 
 @dataclass(slots=True)
 class TensorMap:
-    """A TMA descriptor of the call's tensor `name`. `encode` makes it from the tensor's address."""
+    """A TMA descriptor of the call's tensor `name`."""
 
     name: str
     type: str
     shape: list[int]
     strides: list[int]
-    encode: Callable[[dict[str, Any], int], Any]
 
 
 Compiler = Callable[[tuple[Any, ...], GPUTarget, dict[str, Any]], Any]
@@ -85,6 +84,8 @@ class Compiling:
 
 
 TRITON = Compiling()
+_compiling: dict[int, threading.Lock] = {}
+"""Threads that want the same kernel wait for one another."""
 
 
 class Launch:
@@ -114,39 +115,41 @@ class Launch:
     @property
     def compiled(self) -> Any:
         """This needs no GPU. Before Python 3.12, `cached_property` would let only one thread compile at a time."""
-        self._compiled = self._compiled or _compile(*self.identity)
+        if self._compiled is None:
+            with _compiling.setdefault(hash(self.identity), threading.Lock()):
+                self._compiled = _compile(*self.identity)
         return self._compiled
 
     def fits(self) -> bool:
         return self.target.vendor == "interpreter" or self.compiled.metadata.shared <= self.target.shared_bytes
 
-    def build(self) -> None:
-        """Compile the kernel and its launcher, and lay the arguments out."""
-        maps = iter(getattr(self.compiled.metadata, "tensordesc_meta", None) or ())
-        types: list[str] = []
-        values: list[Any] = []
-        self._pointers, self._maps = [], []
+    def words(self) -> list[Any]:
+        """A leaf for each of the compiled kernel's parameters. A tensor map brings its shape and strides."""
+        found: list[Any] = []
         for leaf in self._leaves:
-            if isinstance(leaf, TensorMap):
-                # The allocator hands out the same addresses again and again, so encoded maps are kept.
-                encode = functools.lru_cache(256)(functools.partial(leaf.encode, next(maps)))
-                self._maps.append((len(values), leaf.name, encode))
-                types += ["nvTmaDesc"] + ["i32"] * len(leaf.shape) + ["i64"] * len(leaf.strides)
-                values += [None, *leaf.shape, *leaf.strides]
-            elif isinstance(leaf, Pointer):
-                # As a plain integer, which spares the launcher a query to the driver.
-                self._pointers.append((len(values), leaf.name, leaf.offset * leaf.dtype.itemsize))
-                types.append("u64")
-                values.append(None)
-            else:
-                types.append(leaf.type)
-                values.append(leaf.value)
-        self._start = _launcher(self.compiled, tuple(types))
-        self._values, self._metadata = values, self.compiled.packed_metadata
+            found.append(leaf)
+            if type(leaf) is TensorMap:
+                found += [*(Number(size, 1, "i32") for size in leaf.shape), *map(Number, leaf.strides)]
+        return found + [Number(0)] * SCRATCH_ARGUMENTS
 
     def load(self, device: int) -> None:
-        """Put the kernel that was built on the current device."""
-        self._handle = _handle(self.compiled, device)
+        """Put the kernel on the current device."""
+        about, words = self.compiled.metadata, self.words()
+        layouts = iter(getattr(about, "tensordesc_meta", None) or ())
+
+        def encoder(x: TensorMap, layout: dict[str, Any]) -> Any:
+            return map_encoder(x.shape, x.strides, layout["block_size"], layout["elem_size"], layout["swizzle"])
+
+        self.kernel = Kernel(
+            _handle(self.compiled, device),
+            self.programs,
+            about.num_warps * self.target.warp,
+            about.shared,
+            getattr(about, "launch_pdl", False),
+            _numbers(words),
+            tuple((i, (x.name, x.offset * x.dtype.itemsize)) for i, x in enumerate(words) if type(x) is Pointer),
+            tuple((i, x.name, encoder(x, next(layouts))) for i, x in enumerate(words) if type(x) is TensorMap),
+        )
         # Plans are kept by the thousand, and each object that they hold lengthens the garbage collector's pauses.
         del self.arguments, self._leaves
 
@@ -155,14 +158,14 @@ class Launch:
 
         None if their kinds differ, since that is another kernel.
         """
-        values = self._values.copy()
+        numbers = self.kernel.numbers[:]
         for path, new in changes.items():
             (first, kinds), leaves = self._places.get(path) or self._find(path), list[Any]()
             if _describe((new,), leaves)[1] != kinds:
                 return None
-            values[first : first + len(leaves)] = (None if type(x) is Pointer else x.value for x in leaves)
+            numbers[first : first + len(leaves)] = _numbers(leaves)
         twin = copy.copy(self)
-        twin._values = values
+        twin.kernel = self.kernel._replace(numbers=numbers)
         return twin
 
     def _find(self, path: tuple[str, ...]) -> tuple[int, Any]:
@@ -175,16 +178,12 @@ class Launch:
         self._places[path] = first, kinds
         return first, kinds
 
-    def __call__(self, tensors: Tensors, stream: int) -> None:
-        values = self._values.copy()
-        for at, name, offset in self._pointers:
-            values[at] = tensors[name].data_ptr() + offset
-        for at, name, encode in self._maps:
-            values[at] = encode(tensors[name].data_ptr())
-        self._start(self.programs, 1, 1, stream, self._handle, self._metadata, None, None, None, *values)
-
     def interpret(self, tensors: Tensors) -> None:
         self.function[(self.programs,)](*_interpreted(self.arguments, tensors))
+
+
+def _numbers(leaves: list[Any]) -> array[int]:
+    return array("Q", [word(x.value, x.type) if type(x) is Number else 0 for x in leaves])
 
 
 def _describe(arguments: tuple[Any, ...], leaves: list[Any]) -> tuple[Any, ...]:
@@ -247,14 +246,6 @@ def _compile(
     types = dict(zip(function.arg_names, signature(kinds, ()), strict=True))
     settings = {"enable_fp_fusion": True, "sanitize_overflow": False, **dict(options)}
     return compiler((function, types, constants, hints), GPUTarget(target.vendor, target.arch, target.warp), settings)
-
-
-@functools.cache
-def _launcher(kernel: Any, types: tuple[str, ...]) -> Callable[..., None]:
-    """Triton's, for these flat argument types."""
-    flat = SimpleNamespace(signature=dict(enumerate(types)), constants={})
-    metadata = SimpleNamespace(**{**kernel.metadata._asdict(), "tensordesc_meta": None})
-    return driver.active.launcher_cls(flat, metadata)
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def mended(call: Call, library: Run, longest: int, top_left: bool) -> Run:
     )
 
     def run(tensors: Tensors) -> Result:
-        before.run(tensors)
+        before(tensors)
         out, lse = library(tensors)
         return after(tensors | ({"out": out} if lse is None else {"out": out, "their_lse": lse}))
 

@@ -56,9 +56,10 @@ def attention_function(
         return attend(query, key, value, options), None
     if (bias := options["bias"]) is attention_mask.bias[0]:
         options["bias"] = attention_mask.bias[1]
-    out = attend(query, key, value, options)
-    attention_mask.bias = bias, options["bias"]
-    return out, None
+    else:
+        adapted(query, key, value, options, 2)
+        attention_mask.bias = bias, options["bias"]
+    return attend(query, key, value, options), None
 
 
 def _band(module: Any, q: Tensor, given: dict[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,9 @@ instead faults when that address is not mapped.) Batch and head share the one ax
 from __future__ import annotations
 
 import functools
-import inspect
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -26,7 +23,6 @@ from .config import plane_stride
 
 SPAN = gl.constexpr(1 << 30)
 _UNBOUNDED = (1 << 31) - 1
-_UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 
 
 class Tiled(NamedTuple):
@@ -48,13 +44,7 @@ def tiled(name: str, spec: Spec, rows: int, widths: tuple[int, ...]) -> Tiled:
     (batch, token, head, _), plane = spec.strides, plane_stride(spec)
     shape = [_UNBOUNDED, _UNBOUNDED, _UNBOUNDED, SPAN.value, spec.shape[3]]
     strides = [(1 << 64) // SPAN.value - token, plane, token, token, 1]
-
-    def encode(metadata: dict[str, Any], address: int) -> Any:
-        base = SimpleNamespace(data_ptr=lambda: address)
-        described = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
-        return make_tensordesc_arg(described, metadata, *_UNUSED)[0]
-
-    maps = tuple(TensorMap(name, _type(spec.dtype, rows, width), shape, strides, encode) for width in widths)
+    maps = tuple(TensorMap(name, _type(spec.dtype, rows, width), shape, strides) for width in widths)
     return Tiled(maps, batch // plane, head // plane)
 
 
