@@ -183,3 +183,10 @@ def test_tiles_whose_bits_find_no_room(kernel, names, monkeypatch):
     monkeypatch.setattr("attnkit.kernels.hooks.walks.LEAST_BITS", 0)
     q, k, v = kernel.dense(1100, 1300, dim=8, dtype=torch.bfloat16, **SHAPE)
     kernel.check(q, k, v, variant=named(kernel, names, 1, 1300))
+
+
+def test_a_tree_hides_keys_in_a_tile_that_the_mask_shows_whole(run):
+    s = paging.step(run, [129, 257], [2, 2], heads=2, kv_heads=2)
+    tree, shown = torch.eye(2, dtype=torch.bool, device=run.device).repeat(2, 1), run.randn(257, 257) > -99
+    s.check(draft_mask=tree, variant=Variant(mask=lambda b, h, i, j: shown[i, j]), causal=True)
+    s.check(draft_mask=tree, sparsity=attnkit.sparse.Blocks(shown[:2, :5], 64))

@@ -23,7 +23,7 @@ class Sight(NamedTuple):
     """With `hi`, each row's band, as [row, 1]."""
     hi: Any
     all_from: Any
-    """With `all_to`, the keys that are in every row's band."""
+    """With `all_to`, the keys that neither a row's band nor a draft's tree hides."""
     all_to: Any
 
 
@@ -77,7 +77,8 @@ def classify(
             for part in range(0, KEYS, LOOKED):
                 key = start + part + tl.arange(0, LOOKED)[None, :]
                 seen = code.mask(x.mask, view.rows, key) & (key >= view.lo) & (key < tl.minimum(view.hi, stop))
-                found |= tl.where(seen, 1, 2)
+                # Past `all_to`, a draft's tree may hide what the hook shows.
+                found |= tl.where(seen, tl.where(key < view.all_to, 1, 3), 2)
             both = tl.reduce_or(tl.reduce_or(found, 1), 0)
             shown, partial = tl.where(both == 2, shown ^ bit, shown), tl.where(both == 3, partial, partial ^ bit)
             undecided ^= bit
