@@ -148,6 +148,20 @@ def machine_code(kernel):
     }
 
 
+def checked(launch):
+    """Its kernel, which must take just the arguments that the driver will hand it."""
+    kernel, sizes = launch.compiled, {"i32": 32, "u32": 32, "fp32": 32, "i64": 64}
+    given = [sizes.get(x.type, 1024) if hasattr(x, "type") else 64 for x in launch.words()]
+    if "ptx" in kernel.asm:
+        entry = re.search(r"\.entry[^(]*\(([^)]*)\)", kernel.asm["ptx"])[1]
+        taken = [1024 if "[128]" in x else int(re.search(r"\.[bfsu](\d+)", x)[1]) for x in entry.split(",")]
+    else:
+        arguments = re.findall(r"\.size: +(\d+)\s+\.value_kind: +(\w+)", kernel.asm["amdgcn"])
+        taken = [8 * int(size) for size, kind in arguments if not kind.startswith("hidden")]
+    assert taken == given and not getattr(kernel.metadata, "global_scratch_size", 0), (kernel.name, taken, given)
+    return kernel
+
+
 PROBLEMS["mending"] = {
     "packed": problem(128, packed=True, causal=True, sinks=spec(8)),
     "paged": paged(128, tokens=300, return_lse=True),
@@ -200,7 +214,8 @@ def main(family, card, half=None):
         passes = (make(with_lse(each), CARDS[card]) for make in (vectors.before, vectors.after))
         built = [program(between(each), CARDS[card]), *filter(None, passes)]
         built += [pooling(each, pools(each), CARDS[card])] if each.prediction else []
-        compiled = [launch.compiled for one in built for launch in one.launches + one.spares]
+        launches = [launch for one in built for launch in one.launches + one.spares]
+        compiled = [checked(launch) for launch in launches]
         kernels, shared = {x.name: x for x in compiled}, max(x.metadata.shared for x in compiled)
         gluon = kernels.get("hopper_attention") or kernels.get("latent_attention")
         report = {"kernel": gluon.name, **machine_code(gluon)} if gluon else {}

@@ -1,7 +1,8 @@
-"""Edge cases to run under compute-sanitizer, as docs/internals.md shows."""
+"""Edge cases to run under compute-sanitizer, as docs/contributing.md shows: python edge_cases.py [BACKEND] [CASE]"""
 
 import itertools
 import math
+import sys
 
 import pytest
 import torch
@@ -123,6 +124,8 @@ CASES = (
 
 if __name__ == "__main__":
     for backend, case in itertools.product(("hopper", "triton"), CASES):
+        if not {backend, case.__name__} >= set(sys.argv[1:]):
+            continue
         torch.manual_seed(0)
         case(Runner(backend, "cuda", backend))
         print(backend, case.__name__, "is right", flush=True)

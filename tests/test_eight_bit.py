@@ -239,3 +239,62 @@ def test_an_unknown_precision(precision):
     q = torch.randn(1, 4, 2, 8)
     with pytest.raises(ValueError, match="precision must be 'exact' or 'int8' or 'fp8'"):
         attnkit.attention(q, q, q, precision=precision)
+
+
+@both
+def test_small_calls_owe_nothing_to_an_earlier_one(eight, precision):
+    for q_len, kv_len in ((1, 7), (9, 9), (257, 65)):
+        inputs = eight.dense(q_len, kv_len, **SHAPE)
+        want, _ = check(eight, *inputs, precision)
+        eight(*(x.fill_(math.nan) for x in eight.dense(300, 300, **SHAPE)), precision=precision)
+        assert torch.equal(eight(*inputs, precision=precision)[0], want)
+
+
+@both
+def test_a_large_constant_v_comes_back_beside_outliers(eight, precision):
+    q, k, v = eight.dense(ROWS, N, **SHAPE)
+    k[..., 7] += 500
+    check(eight, q, k, v, precision, slack=1.5)
+    k[:, 40] *= 1000 if GPU else 100
+    out, _ = eight(q, k, v.fill_(1e5 if GPU else 6e4), precision=precision)
+    torch.testing.assert_close(out, v[:, :1, :1].expand_as(out), rtol=2**-7, atol=0)
+
+
+@both
+def test_one_tensor_with_a_mean_as_q_k_and_v(eight, precision):
+    x = eight.randn(1, 140, 2, 128, dtype=DTYPE) / 2 + 5
+    check(eight, x, x, x, precision, slack=1.5)
+
+
+@both
+@pytest.mark.parametrize("keys", [4096, 131072, 262144][: 3 if GPU else 1])
+def test_one_dominant_key_gives_its_value(eight, precision, keys):
+    q, k, v = eight.dense(ROWS // 4, keys, **SHAPE)
+    q[..., 0], k[:, keys // 3, :, 0] = 5, 80
+    v.fill_(1)[:, keys // 3] = 7
+    out, _ = eight(q, k, v, precision=precision)
+    torch.testing.assert_close(out, torch.full_like(out, 7), rtol=2**-7, atol=0)
+
+
+@both
+def test_rows_past_the_last_offset_change_no_bit(eight, precision):
+    *inputs, offsets = eight.packed([14, 130], tail=48, **SHAPE)
+    outs = []
+    for filling in (0, 1e4, math.nan):
+        for x in inputs:
+            x[144:] = filling
+        outs.append(eight(*inputs, precision=precision, **offsets)[0])
+    assert outs[0][:144].all(2).any() and all(torch.equal(out, outs[0]) for out in outs)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_the_kernels_before_attention_take_token_strides_past_32_bits(eight):
+    storage = torch.empty(2100, 2**20, dtype=DTYPE, device="cuda")
+    views = [storage[None, :, None, at : at + 128].normal_() for at in (0, 128, 256)]
+    for options in (
+        {"precision": "fp8", "sparsity": attnkit.sparse.Predicted(always=True)},
+        {"variant": variants.qk_norm()},
+    ):
+        assert torch.equal(eight(*views, **options)[0], eight(*(x.contiguous() for x in views), **options)[0])
+    del storage, views
+    torch.cuda.empty_cache()

@@ -233,3 +233,11 @@ def test_new_lengths_compile_nothing(monkeypatch, family, decode, prefill):
     steps = kernels((1, n) for n in range(1, 2001))
     assert len(steps[0]) == decode and all(step == steps[0] for step in steps)
     assert len(set().union(*kernels((n, n) for n in range(1, 4001, 20)))) == prefill
+
+
+def test_a_call_may_be_a_new_threads_first_use_of_the_gpu(kernel):
+    (q, k, v), out = kernel.dense(200, 200), kernel.randn(2, 1, 200, 1, 64)
+    want = attnkit.attention(q, k, v, out=out[0], backend=kernel.backend)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(attnkit.attention, q, k, v, out=out[1], backend=kernel.backend).result()
+    assert torch.equal(out[1], want)

@@ -105,7 +105,7 @@ def test_new_values_lengths_and_lambdas_compile_nothing(monkeypatch, family):
         )
         return {launch.identity for launch in built.launches + built.spares}
 
-    assert kernels(1000, 30.0, 4) == kernels(1777, 12.5, 7) == kernels(8192, 1e4, 16)
+    assert all(kernels(1000, 30.0, 4) == kernels(1000 + 379 * n, 12.5 * 2**n, 4 + n) for n in range(20))
 
 
 def branches(b, h, i, j):

@@ -47,7 +47,7 @@ def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, a
         (H100, {"q": (2, 4096, 8, 36)}, "triton", "multiple of 8"),
         (H100, {"q": (2, 4096, 8, 128), "aligned": False}, "triton", "start on 16 bytes"),
         (H100, {"q": (2, 4096, 8, 128), "backend": "torch"}, "torch", "backend='torch' was asked for"),
-        (H100, {"q": (1, 2**30, 1, 8)}, "torch", "up to 2**30"),
+        (H100, {"q": (1, 2**30, 1, 8)}, None, "up to 2**30"),
         (A100, {"q": (2, 4096, 8, 512)}, "triton", "has arch 80"),
         (A100, {"q": (2, 4096, 8, 128), "backend": "hopper"}, None, "has arch 80"),
         ("Triton does not import", {"q": (2, 4096, 8, 128)}, "torch", "Triton does not import"),

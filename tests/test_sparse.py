@@ -238,3 +238,15 @@ def test_blocks_must_cover_each_packed_sequence(shape, what):
     q, offsets = torch.randn(12, 1, 8), torch.tensor([0, 3, 12])
     with pytest.raises(ValueError, match=f"no sequence more {what}"):
         attnkit.varlen_attention(q, q, q, offsets, offsets, sparsity=Blocks(torch.ones(shape).bool(), 4))
+
+
+@pytest.mark.parametrize("length", [129, 1000])
+def test_tokens_of_zeros_from_the_densest_setting_to_the_sparsest(run, length):
+    q, k, v = run.dense(length, length, dim=128)
+    for x in (q, k):
+        x[:, 5], x[:, 128:256] = 0, 0
+    densest = sparse.Predicted(1, similarity=0.1, always=True)
+    assert_right(*run(q, k, v, sparsity=densest), q, k, v)
+    for setting in ({"share": 0}, {"mass": 0}):
+        out, lse = run(q, k, v, sparsity=sparse.Predicted(**setting, always=True), causal=True)
+        assert out.isfinite().all() and lse.isfinite().all()

@@ -296,3 +296,12 @@ def test_the_manual_has_a_picture_of_each(tmp_path):
     docs = Path(__file__).parent.parent / "docs"
     shown = set(re.findall(r"pictures/(\w+\.png)", (docs / "variants.md").read_text()))
     assert shown == {x.name for x in tmp_path.iterdir()} and all((docs / "pictures" / name).exists() for name in shown)
+
+
+def test_t5_over_200_steps_of_a_growing_cache(run):
+    options = {"variant": variants.t5_bias(run.randn(32, 1), bidirectional=False), "scale": 1, "causal": True}
+    q, k, v = (x / 4 for x in run.dense(200, 200))
+    whole, _ = run.check(q, k, v, **options)
+    steps = range(1, 201, 7 if run.name == "triton-interpreter" else 1)
+    rows = [run(q[:, n - 1 : n], k[:, :n], v[:, :n], **options)[0] for n in steps]
+    torch.testing.assert_close(torch.cat(rows, 1), whole[:, :: steps.step], rtol=0, atol=1e-3)

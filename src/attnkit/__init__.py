@@ -1,6 +1,7 @@
 """Attention for inference in PyTorch."""
 
 from . import distributed, integrations, nn, sparse, variants
+from .ahead import precompile
 from .allocator import OutOfPages, PageAllocator
 from .api import attention, explain, paged_attention, plan, varlen_attention
 from .backend.outside.external import External
@@ -34,6 +35,7 @@ __all__ = [
     "nn",
     "paged_attention",
     "plan",
+    "precompile",
     "register_backend",
     "select_backend",
     "sparse",

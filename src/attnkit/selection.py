@@ -6,13 +6,14 @@ import functools
 import json
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from .backend import BACKENDS
-from .backend.base import Backend, Run, Schedule, current
+from .backend.base import Backend, Run, Schedule, current, too_long
 from .backend.outside.libraries import Unavailable
 from .backend.passes import between, with_passes
 from .backend.prediction import block_size, settled, with_prediction
@@ -32,6 +33,8 @@ _PLAIN = {bool, int, float, str, tuple}
 """Asking whether one of these is a tensor is slow."""
 CACHES: list[Any] = []
 """All that hold plans."""
+planned_keys: ContextVar[list[Any] | None] = ContextVar("attnkit.planned_keys", default=None)
+"""Gathers the key of each new plan, for `precompile`."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,8 @@ def backend_of(problem: Problem) -> Backend:
     chosen, rejected = _ranked(problem)
     if chosen is None:
         asked = find(problem.backend)
-        assert asked is not None, "the torch back end takes what no other does"
+        if asked is None:
+            raise ValueError(f"this call is too large: attnkit {too_long(problem)}")
         able = [name for name, backend in BACKENDS.items() if not (backend.outside or backend.rejects(problem))]
         raise (Unavailable if asked.absent() else ValueError)(
             f"backend={asked.name!r} cannot run this call: {rejected[asked.name]}. "
@@ -151,6 +155,8 @@ def backend_of(problem: Problem) -> Backend:
 
 @functools.lru_cache(maxsize=1024)
 def plan(key: tuple[Any, ...]) -> Run:
+    if (seen := planned_keys.get()) is not None:
+        seen.append(key)
     problem = problem_of(key)
     backend = backend_of(problem)
     for name, theirs, *_ in key:

@@ -124,8 +124,8 @@ def too_long(problem: Problem) -> str | None:
     most_tiles = 3 * heads * (size * (q_size // 16) + problem.sequences)
     if problem.paged:
         most_tiles += (q_size * problem.group // 32 + 2 * problem.sequences) * (problem.key_size // 32 + 32) // 2
-    if max(q_size * problem.group, problem.key_size, most_tiles) >= 1 << 30:
-        return "counts tokens and tiles up to 2**30, and this call has more: split the batch"
+    if max(q_size * problem.group, problem.key_size, problem.k.shape[0], most_tiles) >= 1 << 30:
+        return "counts tokens, pages and tiles up to 2**30, and this call has more: split its batch or its queries"
     return None
 
 

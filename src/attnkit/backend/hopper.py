@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..hardware import hardware, usable
-from ..kernels.hopper.config import LEAST_ROWS, MAX_DIM, configure, lists_too_large, unreachable
+from ..kernels.hopper.config import LEAST_ROWS, MAX_DIM, PERMUTES_V, configure, lists_too_large, unreachable
 from ..problem import Problem
 from .base import Run, too_long
 from .compiled import Compiled
@@ -23,7 +23,7 @@ class Hopper(Compiled):
     summary = "Gluon kernel for NVIDIA Hopper (sm90)"
     dtypes = (torch.bfloat16, torch.float16)
     max_dim = MAX_DIM
-    permutes = True
+    permutes = PERMUTES_V
 
     def missing(self, device: torch.device) -> str | None:
         if device.type != "cuda":

@@ -11,7 +11,7 @@ from ..checks import FLOATS, MAX_DIM
 from ..kernels.eager import pages, spans
 from ..kernels.eager.blocks import attend, flash, fusable
 from ..problem import Problem, Result, Tensors
-from .base import Backend, Run, checked
+from .base import Backend, Run, checked, too_long
 from .passes import eager_passes, with_passes
 
 
@@ -29,6 +29,10 @@ class Torch(Backend):
         if problem.invariant and not spans.on_host(problem):
             return "is batch invariant only on the CPU: elsewhere torch picks its kernels by the batch's shape"
         return super().rejects(problem)
+
+    def defers(self, problem: Problem) -> str | None:
+        """What is too large for the GPU kernels would take it hours."""
+        return too_long(problem) if problem.q.device.type == "cuda" and not problem.empty else None
 
     def plan(self, problem: Problem) -> Run:
         q_size, k_size = problem.q.shape[1], problem.k.shape[1]

@@ -68,3 +68,14 @@ def tile_of(
 @triton.jit
 def element(x: Vector, index: tl.tensor) -> tl.tensor:
     return tl.load(x.data + tl.cast(index, tl.int64) * x.stride)
+
+
+@triton.jit
+def sequence_at(offsets: Vector, sequences: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before a token. Those past the last offset get `sequences`."""
+    found, span = token * 0, sequences + 1
+    while span > 1:
+        half = span // 2
+        found = tl.where(element(offsets, found + half) <= token, found + half, found)
+        span -= half
+    return found

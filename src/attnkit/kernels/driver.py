@@ -26,6 +26,7 @@ WORD = (1 << 64) - 1
 SCRATCH_ARGUMENTS = 2
 """Triton ends each kernel's arguments with addresses that these kernels do not use."""
 
+_LIMITS = {"i32": 1 << 31, "u32": 1 << 32, "i64": 1 << 63}
 _NO_CONTEXT = 201
 _MAY_START_EARLY = (c_uint64 * 9)(6, 1)
 """The attribute CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, set."""
@@ -60,7 +61,11 @@ class _Config(ctypes.Structure):
 
 
 def word(value: float, kind: str) -> int:
-    return int.from_bytes(struct.pack("f", value), "little") if kind == "fp32" else int(value) & WORD
+    if kind == "fp32":
+        return int.from_bytes(array("f", [value]), "little")
+    if not -_LIMITS[kind] <= value < _LIMITS[kind]:
+        raise ValueError(f"this call is too large: a size of {value} does not fit its kernel's {kind}")
+    return int(value) & WORD
 
 
 def _mend(status: int, call: Callable[[], int]) -> None:

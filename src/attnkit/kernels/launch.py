@@ -142,7 +142,7 @@ class Launch:
 
         self.kernel = Kernel(
             _handle(self.compiled, device),
-            self.programs,
+            word(self.programs, "i32"),
             about.num_warps * self.target.warp,
             about.shared,
             getattr(about, "launch_pdl", False),

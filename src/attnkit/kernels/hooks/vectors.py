@@ -11,7 +11,7 @@ import triton.language as tl
 from ...hardware import Hardware
 from ...hooks.graph import Node
 from ...problem import Problem, Spec
-from ..addressing import Vector, element, items_of, row_of, view
+from ..addressing import items_of, row_of, sequence_at, view
 from ..chaining import follow
 from ..launch import Launch
 from ..portable.survey import Metadata, measure, metadata
@@ -97,17 +97,6 @@ def after(problem: Problem, target: Hardware) -> Program | None:
 
 
 @triton.jit
-def owner_of(offsets: Vector, sequences: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """The last sequence that starts at or before a token. Those past the last offset get `sequences`."""
-    found, span = token * 0, sequences + 1
-    while span > 1:
-        half = span // 2
-        found = tl.where(element(offsets, found + half) <= token, found + half, found)
-        span -= half
-    return found
-
-
-@triton.jit
 def transform(side: Side, meta: Metadata, shape: Shape, program: tl.tensor, job: tl.constexpr) -> None:
     TOKENS: tl.constexpr = job.tokens
     WIDTH: tl.constexpr = job.width
@@ -116,7 +105,9 @@ def transform(side: Side, meta: Metadata, shape: Shape, program: tl.tensor, job:
     row = (program // groups).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     exists = row // size < shape.size
     batch, token = tl.where(exists, row // size, 0).to(tl.int32), (row % size).to(tl.int32)
-    index = owner_of(offsets, meta.sequences, token) if offsets is not None else batch if meta.paged is None else token
+    index = (
+        sequence_at(offsets, meta.sequences, token) if offsets is not None else batch if meta.paged is None else token
+    )
     seq = measure(meta, index, shape.q_size, shape.k_size)
     within = token - (seq.k_start if job.keys else seq.q_start)
     real = exists & (index < meta.sequences) & (within < (seq.end if job.keys else seq.q_len))

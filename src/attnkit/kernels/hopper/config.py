@@ -17,6 +17,8 @@ from ..sizes import ceil_div
 SHARED_BYTES = 227 * 1024
 MAX_DIM = 256
 LEAST_ROWS = 128
+PERMUTES_V = True
+"""The keys of its FP8 copy are in the order in which registers hold their weights."""
 MANY_KEYS = 10240
 """Enough to repay the slow edge steps of three FP8 warpgroups."""
 

@@ -28,7 +28,7 @@ from ..sizes import ceil_div
 from .arguments import Call, Maps, Rings, Team
 from .block_lists import block_listing, parts
 from .codes import eighths
-from .config import configure, list_counts, repays_norms
+from .config import PERMUTES_V, configure, list_counts, repays_norms
 from .consumer import consumer
 from .fp8_consumer import fp8_consumer
 from .loader import key_loader, query_loader
@@ -60,7 +60,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
     if problem.uniform:
         # Without claims the counter is never touched, and any address serves.
         batch = batch._replace(counter=Pointer(counter, torch.int32))
-    eight = quantise(problem, target, batch, permuted=True)
+    eight = quantise(problem, target, batch, PERMUTES_V)
     staged = {x: (f"staged_{x}", problem.specs[f"staged_{x}"]) for x in "kv" if "staged_k" in problem.specs}
     q, k, v = (eight.copies | staged).values()
     maps = Maps(
@@ -101,7 +101,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
         (maps, call, tile_order, gl.constexpr(replace(config, code=gl.constexpr(code)))),
         target,
         Replicating(config),
-        chained=problem.paged or bool(lists.launches or distances.launches or eight.launches),
+        chained=True,
     )
     buffers = problem.outputs | scratch | counters | lists.scratch | distances.scratch | eight.scratch
     launches = [*launches, *eight.launches, *distances.launches, *lists.launches, launch]
@@ -145,7 +145,7 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
         barriers(1, 1, consumer_index()),
     )
     fence_async_shared()
-    follow(call.blocks is not None or call.walks is not None or call.distances is not None or call.scales is not None)
+    follow(True)
     team, hungry = Team(call, maps.out, rings, consumer_index()), rings.hungry.index(0)
     if PAGED:
         gl.warp_specialize(

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...hardware import Hardware
 from ...problem import Spec
-from ..addressing import Vector, View, element, items_of, row_of, vector, view
+from ..addressing import Vector, View, element, items_of, row_of, sequence_at, vector, view
 from ..chaining import follow
 from ..launch import Launch, Number
 from ..program import Program
@@ -111,11 +111,7 @@ def last_slots(ends: Ends, token: tl.tensor, shape: Shape) -> tl.tensor:
         start, stop = request * ends.each, (request + 1) * ends.each
         ordered, padding = True, False
     else:
-        request, span = token * 0, ends.requests
-        while span > 1:
-            middle = tl.minimum(request + span // 2, ends.requests - 1)
-            request = tl.where(element(ends.offsets, middle) <= token, middle, request)
-            span -= span // 2
+        request = sequence_at(ends.offsets, ends.requests - 1, token)
         start, stop = element(ends.offsets, request), element(ends.offsets, request + 1)
         ordered, padding = (start <= token) & (stop <= shape.rows // shape.heads), token >= stop
     length = element(ends.kv_lens, request)

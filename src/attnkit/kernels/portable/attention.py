@@ -13,6 +13,7 @@ import triton.language as tl
 from ..addressing import View, items_of, row_of, tile_of
 from ..batch import Batch, sequence, visible_keys
 from ..branching import keep_branch
+from ..chaining import follow
 from ..eight_bit.scales import FP8_MAX, TILE, V_SIZE, header_address, ratios_address, row_scales, statistic, tile_number
 from ..hooks.skipping import TILES, classify, count, lowest, sight
 from ..paged.pages import bounded, entries
@@ -82,6 +83,7 @@ class Rows(NamedTuple):
 def portable_attention(
     x: Tensors, batch: Batch, how: Scoring, grid: Grid, config: tl.constexpr, code: tl.constexpr
 ) -> None:
+    follow(config.chained)
     if config.apart and batch.owners is not None:
         spoiled = True
     else:

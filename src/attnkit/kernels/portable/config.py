@@ -59,6 +59,7 @@ class Config:
     fp8: bool
     coarse: bool
     """Sparse blocks are looked up a step at a time, and masked. In a small call, skipping them takes longer."""
+    chained: bool
 
     def tile_bytes(self, item: int) -> int:
         """Roughly what Q and the stages of K and V take."""
@@ -120,6 +121,7 @@ def configs(problem: Problem, target: Hardware) -> tuple[Config, ...]:
         problem.invariant or eight or bool(problem.hooks.scoring_uses - {"s", "h"}) or problem.hooks.mask is not None,
         fp8,
         coarse,
+        target.chains,
     )
     if target.vendor == "hip":
         config = replace(config, stages=2)

@@ -67,7 +67,9 @@ def _bind(problem: Problem, config: Config, target: Hardware, kernel: Any, more:
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if config.registers:
         options["maxnreg"] = config.registers
-    launches.append(Launch(kernel, each_split * count, (*arguments, *more), target, **options))
+    launches.append(
+        Launch(kernel, each_split * count, (*arguments, *more), target, chained=kernel is portable_attention, **options)
+    )
     merge = merging((parts,), count, 32 if config.rows <= FEW_ROWS else 4, out, lse, how.sinks, code.softmax, target)
     buffers = problem.outputs | scratch
     if count > 1:

@@ -12,6 +12,7 @@ import triton.language as tl
 from ...hardware import Hardware
 from ...problem import Spec
 from ..addressing import Vector, View, items_of, row_of, view
+from ..chaining import follow
 from ..launch import Launch, Number
 from ..program import Program
 from ..sizes import ceil_div, power_of_two
@@ -66,8 +67,16 @@ def merging(
     rows = max(1, 2048 // (block * width))
     shape = Shape(Number(size * tokens * heads), size, tokens, heads, copies)
     outputs = view("out", out, hinted=True), view("lse", lse)
-    arguments = (parts, *outputs, sinks, shape, *map(tl.constexpr, (len(parts), rows, block, width, dim, softmax)))
-    return Launch(merge_kernel, ceil_div(size * tokens * heads, rows) * ceil_div(dim, width), arguments, target)
+    arguments = (
+        parts,
+        *outputs,
+        sinks,
+        shape,
+        *map(tl.constexpr, (len(parts), rows, block, width, dim, softmax, target.chains)),
+    )
+    return Launch(
+        merge_kernel, ceil_div(size * tokens * heads, rows) * ceil_div(dim, width), arguments, target, chained=True
+    )
 
 
 def merging_pairs(specs: tuple[Spec, ...], target: Hardware) -> Program:
@@ -99,7 +108,9 @@ def merge_kernel(
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     SOFTMAX: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     row = (tl.program_id(0) // SLICES).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) % SLICES * WIDTH + tl.arange(0, WIDTH)

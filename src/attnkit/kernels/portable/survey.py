@@ -109,10 +109,10 @@ def survey(
         planned,
         *map(
             tl.constexpr,
-            (*(tile or (0, 0)), align, planned and target.chains),
+            (*(tile or (0, 0)), align, target.chains),
         ),
     )
-    launch = Launch(survey_kernel, count, arguments, target, chained=problem.paged, num_warps=4, debug=True)
+    launch = Launch(survey_kernel, count, arguments, target, chained=True, num_warps=4, debug=True)
     return Survey(batch, [launch], {"tables": Spec.new((used,), torch.int32, problem.q.device)})
 
 
