@@ -119,7 +119,7 @@ def flash(name: str, x: Inputs) -> Call:
     if window and window[0] < x.k.shape[-3] - 1:
         options["window_size"] = window
     if x.lengths is not None:
-        options |= {} if x.lens is None else {"seqused_q": x.lens, "seqused_k": x.lens}
+        options |= {} if x.lens is None else {"seqused_q": x.lens if x.padded_queries else None, "seqused_k": x.lens}
         return functools.partial(module.flash_attn_varlen_func, *_varlen(x), **options)
     if name.startswith("fa3") and x.q.shape[1] < x.k.shape[1]:
         options["num_splits"] = 0  # It splits keys only if it is told to choose for itself.

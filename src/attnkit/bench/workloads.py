@@ -38,6 +38,8 @@ class Inputs(NamedTuple):
     """None unless packed. `lengths` without them are those of a padded batch."""
     variant: Variant | None = None
     rules: Rules = Rules()
+    padded_queries: bool = True
+    """Whether the call may skip them."""
 
     @property
     def lens(self) -> Tensor | None:

@@ -57,6 +57,8 @@ class Batch(NamedTuple):
     """A key-padding mask as four words for each key tile from `first`, in the order of `lane_keys`."""
     counter: Any = None
     """Starts at 0, for a kernel that hands out its tiles as it goes."""
+    unsurveyed: Any = ()
+    """In place of the tables, the call's `Metadata`, in a tuple. `owners` then only says that it is packed."""
 
 
 @triton.jit

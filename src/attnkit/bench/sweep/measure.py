@@ -39,12 +39,15 @@ def _peer(marker: Tensor) -> None:
     _opaque[0]()
 
 
+torch.library.register_fake("attnkit_bench::peer", lambda marker: None)
+
+
 def _direct_peers(trial: Trial, x: Inputs) -> dict[str, Callable[[Inputs], Call]]:
     found = {"sdpa": sdpa} | peers(x, True)
     if not x.q.is_cuda or x.q.dtype == torch.float32:
         return found
     if x.variant:
-        return {"sdpa": sdpa, "cudnn": cudnn, "flex": flex(None)}
+        return {"sdpa": sdpa, "cudnn": cudnn}  # With T5's bias, FlexAttention's kernel does not fit shared memory.
     if x.offsets is not None:
         del found["cudnn"]  # Its packed call takes 50 ms, whatever the size.
         if len(x.offsets) > 5:
@@ -81,6 +84,8 @@ def _rivals(trial: Trial, x: Inputs | Served) -> dict[str, Callable[[], Layered]
 
 
 def _under_compile(name: str, run: Layered, q: Tensor) -> Layered:
+    if name == "flex":
+        return run
     if name in _TRACED:
         traced = compiled(lambda: run(0))
         return lambda _: traced()

@@ -62,6 +62,9 @@ class Trial:
             x = replace(base, shortest=None, seq=max(base.lengths())).inputs(device)._replace(lengths=base.lengths())
         else:
             x = base.inputs(device)
+        if self.interface == "SDPA drop-in":
+            # It has no way to say which queries are padding, so the peers are not told either.
+            x = x._replace(lengths=None if x.causal else x.lengths, padded_queries=False)
         q, k, v = _stored(self.storage, *x[:3])
         return x._replace(q=q, k=k, v=v, rules=rules, variant=variant)
 

@@ -14,7 +14,7 @@ from ...problem import Problem, Spec
 from ..addressing import items_of, row_of, sequence_at, view
 from ..chaining import follow
 from ..launch import Launch
-from ..portable.survey import Metadata, measure, metadata
+from ..lengths import Metadata, measure, metadata
 from ..program import Program
 from ..sizes import ceil_div, power_of_two
 from .code import vector

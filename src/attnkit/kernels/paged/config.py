@@ -201,7 +201,7 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
     narrow_rows = ceil_div(group, narrow.rows) * narrow.rows
     sizes = Sizes(group, page_size, narrow_rows, wide.rows, (narrow.keys, wide.keys), invariant, target.chains)
     key_bytes = (dim + v_dim * (not narrow.latent)) * problem.k.dtype.itemsize
-    worth = (requests - 1) * problem.key_size * kv_heads * key_bytes >= SHARING_BYTES
+    worth = (requests - 1) * min(problem.key_size, problem.left + 1) * kv_heads * key_bytes >= SHARING_BYTES
     own_keys = problem.hooks.key is not None and "b" in problem.hooks.key.uses
     shares = worth and 2 * group <= wide.rows and not (invariant or own_keys)
     members = min(tokens, SHARING_TOKENS * requests, 2 * requests + NEIGHBOURS) if shares else 0

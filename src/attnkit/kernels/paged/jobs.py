@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..portable.survey import measure
+from ..lengths import measure
 from .config import RECORD_WORDS
 
 IDLE, NARROW, WIDE, LONG = map(tl.constexpr, range(4))

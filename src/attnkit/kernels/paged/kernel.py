@@ -18,8 +18,9 @@ from ...problem import Problem, Spec
 from ..addressing import Vector, vector, view
 from ..hooks.code import bind, in_loop, key_stage
 from ..launch import TRITON, Compiler, Launch, Pointer
+from ..lengths import metadata
 from ..portable.merge import slots
-from ..portable.survey import Planned, metadata
+from ..portable.survey import Planned
 from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div, power_of_two

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..addressing import element, items_of, row_of
-from ..portable.survey import measure, offset_of
+from ..lengths import measure, offset_of
 from ..scores import Scoring, pairwise, score
 from ..softmax import finish, normalized
 from .jobs import WIDE, Segment, Step

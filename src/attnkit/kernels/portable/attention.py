@@ -10,16 +10,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..addressing import View, items_of, row_of, tile_of
-from ..batch import Batch, sequence, visible_keys
+from ..addressing import View, element, items_of, row_of, tile_of
+from ..batch import Batch, Sequence, sequence, visible_keys
 from ..branching import keep_branch
-from ..chaining import follow
+from ..chaining import release, wait
 from ..eight_bit.scales import FP8_MAX, TILE, V_SIZE, header_address, ratios_address, row_scales, statistic, tile_number
 from ..hooks.skipping import TILES, classify, count, lowest, sight
+from ..lengths import measure
 from ..paged.pages import bounded, entries
 from ..scores import Scoring, gather, pairwise, row_values, score
 from ..softmax import LOG2E, finish, finite, normalized, weigh, weight
+from .config import FEW_SEQUENCES
 from .merge import Part
+
+FEW = tl.constexpr(FEW_SEQUENCES)
 
 
 class Tensors(NamedTuple):
@@ -42,6 +46,8 @@ class Grid(NamedTuple):
     kv_heads: Any
     splits: Any
     tiles: Any
+    brief: Any
+    """1 if the next kernel may start at once. Otherwise its programs would crowd on the processors with room."""
 
 
 class Tile(NamedTuple):
@@ -83,7 +89,11 @@ class Rows(NamedTuple):
 def portable_attention(
     x: Tensors, batch: Batch, how: Scoring, grid: Grid, config: tl.constexpr, code: tl.constexpr
 ) -> None:
-    follow(config.chained)
+    wait(config.chained)
+    if grid.brief != 0:
+        release(config.chained)
+    if len(batch.unsurveyed) > 0:
+        check_lengths(batch, locate(tl.program_id(0), batch, grid, config))
     if config.apart and batch.owners is not None:
         spoiled = True
     else:
@@ -98,7 +108,7 @@ def portable_attention(
             # The minimum is 0, but the compiler cannot tell, so the first attempt keeps no register for this one.
             again = locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config)
             attend(x, batch, how, grid, again, only, config, code)
-            token = sequence(batch, only).q_start + sequence(batch, only).rows
+            token = sequence_of(batch, only).q_start + sequence_of(batch, only).rows
 
 
 @triton.jit
@@ -120,13 +130,41 @@ def locate(program: tl.tensor, batch: Batch, grid: Grid, config: tl.constexpr) -
 
 @triton.jit
 def owner_of(batch: Batch, tile: Tile, token: tl.tensor) -> tl.tensor:
-    return tile.batch if batch.owners is None else tl.load(batch.owners + token)
+    if batch.owners is None:
+        return tile.batch
+    elif len(batch.unsurveyed) == 0:
+        return tl.load(batch.owners + token)
+    else:
+        meta, after = batch.unsurveyed[0], tl.arange(1, FEW + 1)
+        ends = tl.where(after <= meta.sequences, element(meta.cu_q, tl.minimum(after, meta.sequences)), batch.q_size)
+        if len(token.shape) == 0:
+            return tl.sum((ends <= token).to(tl.int32), 0)
+        else:
+            return tl.sum((ends[None, :] <= token[:, None]).to(tl.int32), 1)
+
+
+@triton.jit
+def sequence_of(batch: Batch, index: tl.tensor) -> Sequence:
+    if len(batch.unsurveyed) == 0:
+        return sequence(batch, index)
+    else:
+        return measure(batch.unsurveyed[0], index, batch.q_size, batch.k_size, False)
+
+
+@triton.jit
+def check_lengths(batch: Batch, tile: Tile) -> None:
+    """What the survey would assert."""
+    meta = batch.unsurveyed[0]
+    if batch.owners is None:
+        measure(meta, tile.batch, batch.q_size, batch.k_size)
+    elif tl.program_id(0) == 0:
+        measure(meta, tl.minimum(tl.arange(0, FEW), meta.sequences - 1), batch.q_size, batch.k_size)
 
 
 @triton.jit
 def stored_keys(batch: Batch, tile: Tile, token: tl.tensor) -> tuple[tl.tensor, ...]:
     """The keys [lo, hi) of a token, counted as k stores them, so that neither bound falls from token to token."""
-    seq = sequence(batch, owner_of(batch, tile, token))
+    seq = sequence_of(batch, owner_of(batch, tile, token))
     lo, hi = visible_keys(seq, token - seq.q_start)
     return seq.k_start + tl.minimum(lo, seq.end), seq.k_start + tl.maximum(hi, 0)
 
@@ -278,7 +316,7 @@ def attend(
     lo, hi = stored_keys(batch, tile, tile.token)
     owner = owner_of(batch, tile, tile.token)
     index = only if ONLY else tile.batch
-    seq, own = sequence(batch, owner), sequence(batch, index)
+    seq, own = sequence_of(batch, owner), sequence_of(batch, index)
     padding = tile.token - seq.q_start >= seq.q_len
     first = first // ALIGN * ALIGN
     if (config.apart and ONLY) or x.scales is not None:
@@ -318,6 +356,7 @@ def attend(
                 masked = shown & -shown & partial != 0
                 state = step(x, batch, how, tile, rows, state, chunk + lowest(shown) * KEYS, masked, ONLY, config, code)
                 shown &= shown - 1
+    release(config.chained)
     top, total, sums = state
     if config.fp8:
         sums *= tl.load(statistic(x.scales, index, tile.kv_head, V_SIZE) + tile.columns)[None, :]

@@ -16,6 +16,8 @@ from ..eight_bit.levels import width as copy_width
 from ..sizes import ceil_div, power_of_two
 
 FEW_ROWS = 16
+FEW_SEQUENCES = 32
+"""So many packed ones a program searches for itself."""
 SHORT_ROWS = 512
 KEYS_TO_SKIP = 512
 WIDEST = 256
@@ -139,6 +141,16 @@ def _shrinking(config: Config) -> Iterator[Config]:
         if getattr(config, name) > limit:
             config = replace(config, **{name: limit})
             yield config
+
+
+def needs_survey(problem: Problem) -> bool:
+    """Whether its lengths repay a table. Each batch of an invariant call has the same kernel."""
+    many = problem.packed and problem.sequences > FEW_SEQUENCES
+    return not problem.has_lengths or many or problem.pads_keys or problem.invariant or problem.precision != "exact"
+
+
+def brief(problem: Problem, programs: int, target: Hardware) -> bool:
+    return True
 
 
 def programs(problem: Problem, config: Config) -> tuple[int, int]:

@@ -16,8 +16,9 @@ import triton.language as tl
 from ...problem import Problem, Spec
 from ..batch import Batch, Sequence
 from ..launch import Launch, Pointer
+from ..lengths import Metadata, measure
 from ..paged.pages import bounded, entries, table
-from .survey import Metadata, measure, survey_kernel
+from .survey import survey_kernel
 
 CHUNK = tl.constexpr(256)
 

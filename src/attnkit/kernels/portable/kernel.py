@@ -18,9 +18,9 @@ from ..paged import pages
 from ..program import Program
 from ..scores import scoring
 from .attention import Grid, Tensors, portable_attention
-from .config import FEW_ROWS, Config, configs, programs, splits
+from .config import FEW_ROWS, Config, brief, configs, needs_survey, programs, splits
 from .merge import merging, slots
-from .survey import survey
+from .survey import survey, unsurveyed
 
 WORTH_A_TABLE = 16
 """Operations in the relative part of a score."""
@@ -36,7 +36,7 @@ def program(problem: Problem, target: Hardware, kernel: Any = portable_attention
 
 
 def _bind(problem: Problem, config: Config, target: Hardware, kernel: Any, more: tuple[Any, ...]) -> Program:
-    batch, launches, scratch = survey(problem, target)
+    batch, launches, scratch = survey(problem, target) if needs_survey(problem) else unsurveyed(problem)
     count = splits(problem, config, target)
     out, lse = problem.specs["out"], problem.specs.get("lse")
 
@@ -63,8 +63,11 @@ def _bind(problem: Problem, config: Config, target: Hardware, kernel: Any, more:
     code, stages = in_loop(reader, target, score, frozenset("bh" if problem.group == 1 else "b"))
     how, launches, scratch = scoring(problem, target, stages), launches + table.launches, scratch | table.scratch
     tiles, each_split = programs(problem, config)
-    arguments = (tensors, batch, how, Grid(problem.k.shape[2], count, tiles), tl.constexpr(config), tl.constexpr(code))
+    grid = Grid(problem.k.shape[2], count, tiles, int(brief(problem, each_split * count, target)))
+    arguments = (tensors, batch, how, grid, tl.constexpr(config), tl.constexpr(code))
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    if batch.unsurveyed:
+        options["debug"] = True
     if config.registers:
         options["maxnreg"] = config.registers
     launches.append(

@@ -12,10 +12,10 @@ from ...hardware import Hardware
 from ...problem import Problem, Spec
 from ..addressing import Vector, View, tile_of, vector, view
 from ..launch import Launch, Pointer
+from ..lengths import padded_length
 from ..program import Program
 from ..scores import pairwise
 from ..sizes import power_of_two
-from .survey import padded_length
 
 ITEMS = 16384
 """That a program loads at a time."""
@@ -57,7 +57,7 @@ def pooling_kernel(
     rest, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     batch, block = rest // blocks, rest % blocks
     tokens, items = tl.arange(0, TOKENS), tl.arange(0, WIDTH)
-    stop = tl.minimum((block + 1) * block_size, padded_length(lens, batch, size))
+    stop = tl.minimum((block + 1) * block_size, padded_length(lens, batch, size, True))
     sums, squares, count = tl.zeros([WIDTH], tl.float32), tl.zeros([TOKENS], tl.float32), tokens * 0
     for first in range(block * block_size, stop, TOKENS):
         real = tokens < stop - first
