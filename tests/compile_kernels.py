@@ -183,8 +183,8 @@ def builder(family, card):
             return after
 
     elif family == "portable":
+        from attnkit.kernels.merge import merging_pairs
         from attnkit.kernels.portable.kernel import program
-        from attnkit.kernels.portable.merge import merging_pairs
 
         assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 4, card).launches[0].fits()
     else:

@@ -90,7 +90,7 @@ def _plan(specs: tuple[Spec, ...]) -> Run | None:
     out, target = specs[0], hardware(specs[0].device)
     if isinstance(target, str) or 0 in out.shape or out.dtype == torch.float64 or len(specs) > 2 + 2 * FUSED_PARTS:
         return None
-    from .kernels.portable.merge import merging_pairs
+    from .kernels.merge import merging_pairs
 
     return merging_pairs(specs, target).load()
 

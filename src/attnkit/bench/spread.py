@@ -23,7 +23,7 @@ from ..distributed.team import Arrival, Rehearsal, Team
 from .peers import FLASH_MODULES, Call
 from .workloads import Inputs, Workload
 
-Part = Callable[[Tensor, Tensor, Tensor, bool], Any]
+Kernel = Callable[[Tensor, Tensor, Tensor, bool], Any]
 """(q, k, v, causal) -> (out, lse)"""
 
 
@@ -98,10 +98,10 @@ class _Receiver(Team):
         return lambda: self.mail[source]
 
 
-def kernels(device: torch.device) -> dict[str, Part]:
+def kernels(device: torch.device) -> dict[str, Kernel]:
     """Those that a ring library is built on."""
 
-    def by_heads(name: str, *flags: Any) -> Part:
+    def by_heads(name: str, *flags: Any) -> Kernel:
         def part(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
             out, lse, *_ = getattr(torch.ops.aten, name)(*(t.transpose(1, 2) for t in (q, k, v)), *flags, 0.0, causal)
             return out.transpose(1, 2), lse.view_as(out[..., 0])
@@ -121,7 +121,7 @@ def _flash(module: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Any:
     return importlib.import_module(module).flash_attn_func(q, k, v, causal=causal, return_attn_probs=True)[:2]
 
 
-def loop(workload: Spread, x: Inputs, rank: int, part: Part) -> Call:
+def loop(workload: Spread, x: Inputs, rank: int, part: Kernel) -> Call:
     """A kernel, and a float32 merge in torch after each step. It needs equal shards, and as many queries as keys."""
     size, q, half = workload.size, workload.shard(x.q, rank), x.q.shape[1] // workload.size // 2
     if x.q.shape[1] % (2 * size) or x.q.shape[1] != x.k.shape[1]:

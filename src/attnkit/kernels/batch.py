@@ -37,7 +37,7 @@ FIELDS = tl.constexpr(len(Sequence._fields))
 
 
 class Batch(NamedTuple):
-    """All sequences of a call. The tables are written by `portable.survey`; those not needed are None."""
+    """All sequences of a call. The tables are written by `survey`; those not needed are None."""
 
     size: Any
     """Dense sequences; 1 when packed."""
@@ -57,8 +57,9 @@ class Batch(NamedTuple):
     """A key-padding mask as four words for each key tile from `first`, in the order of `lane_keys`."""
     counter: Any = None
     """Starts at 0, for a kernel that hands out its tiles as it goes."""
-    unsurveyed: Any = ()
-    """In place of the tables, the call's `Metadata`, in a tuple. `owners` then only says that it is packed."""
+    unsurveyed: Any = None
+    """1 if there are no tables, and programs read `meta`. `owners` then only says that it is packed."""
+    meta: Any = None
 
 
 @triton.jit

@@ -19,10 +19,10 @@ from ..addressing import View, items_of, row_of, tile_of, view
 from ..batch import Batch, Sequence, sequence
 from ..chaining import follow
 from ..launch import Launch, Pointer
-from ..portable.survey import survey
 from ..program import Program
 from ..scores import pairwise
 from ..sizes import ceil_div
+from ..survey import survey
 from .levels import width
 from .scales import (
     FP8_MAX,

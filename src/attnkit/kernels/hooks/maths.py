@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..addressing import items_of
-from ..paged.pages import widened
+from ..pages import widened
 
 
 class Source(NamedTuple):

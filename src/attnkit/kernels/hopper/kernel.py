@@ -20,11 +20,11 @@ from ..hooks.code import bind, lean_stage, mask_stages, score_stages
 from ..hooks.distances import tabulate
 from ..hooks.walks import listing
 from ..launch import Launch, Pointer
-from ..paged.pages import table
-from ..portable.survey import Planned, survey
+from ..pages import table
 from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div
+from ..survey import Planned, survey
 from .arguments import Call, Maps, Rings, Team
 from .block_lists import block_listing, parts
 from .codes import eighths

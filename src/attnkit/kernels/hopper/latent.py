@@ -25,8 +25,8 @@ from ..chaining import enter, leave
 from ..hooks.code import Code
 from ..paged.attention import PROBED, Grid, lane_of
 from ..paged.jobs import Segment, Step, cdiv, segment, tally
-from ..paged.pages import key_rows, pages_of
 from ..paged.rows import Rows, Tensors, emit, real_keys, rows_of, scored, seen_by_all, visible
+from ..pages import key_rows, pages_of
 from ..scores import Scoring
 from ..softmax import finite, weight
 from .pipeline import Ring, barriers, gather_load, release, slot, wait_free, wait_full

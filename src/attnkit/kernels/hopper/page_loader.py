@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..paged.pages import bounded, pages_of
+from ..pages import bounded, pages_of
 from .arguments import Call, Maps, Rings
 from .loader import fill_staged
 from .maps import Tiled, as_box, corner

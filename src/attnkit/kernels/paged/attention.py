@@ -11,12 +11,12 @@ from ..addressing import View, items_of, row_of
 from ..branching import keep_branch
 from ..chaining import enter, leave
 from ..hooks.skipping import TILES, classify, count, lowest, sight
+from ..pages import columns, key_rows, load_part, pages_of, prefetch
 from ..scores import Scoring, gather, key_scale, row_values
 from ..softmax import weigh
 from .config import PROBES
 from .jobs import NARROW, WIDE, Segment, Step, cdiv, segment, tally
 from .keys import Keys, hooked_keys
-from .pages import columns, key_rows, load_part, pages_of, prefetch
 from .rows import Rows, Tensors, band_of, emit, place_of, real_keys, rows_of, scored, seen_by_all, visible
 
 PROBED = tl.constexpr(PROBES)

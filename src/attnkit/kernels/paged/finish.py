@@ -12,7 +12,8 @@ import triton.language as tl
 
 from ..addressing import Vector, items_of, row_of
 from ..chaining import enter, wait
-from ..portable.merge import absorb
+from ..merge import absorb
+from ..pages import entries
 from ..softmax import finish, normalized
 from .config import PROBES
 from .jobs import (
@@ -32,7 +33,6 @@ from .jobs import (
     tally,
     unplanned,
 )
-from .pages import entries
 from .rows import Tensors
 
 PROBED = tl.constexpr(PROBES)

@@ -19,15 +19,15 @@ from ..addressing import Vector, vector, view
 from ..hooks.code import bind, in_loop, key_stage
 from ..launch import TRITON, Compiler, Launch, Pointer
 from ..lengths import metadata
-from ..portable.merge import slots
-from ..portable.survey import Planned
+from ..merge import slots
+from ..pages import pages, table
 from ..program import Program
 from ..scores import scoring
 from ..sizes import ceil_div, power_of_two
+from ..survey import Planned
 from . import attention, finish
 from .config import PROBES, RECORD_WORDS, STAGED_KEYS, Queue, Tile, layout, shrinking, staged_blocks, tiles
 from .jobs import LONG, NARROW, WIDE, Line, Request, Step
-from .pages import pages, table
 from .planner import Prefill, planner_kernel
 from .prefixes import prefixes_kernel
 from .rows import Tensors

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from ..chaining import follow
+from ..pages import entries
 from .config import NEIGHBOURS, SHARING_TOKENS
 from .jobs import Request, Step, unplanned
-from .pages import entries
 
 RUN, TOKENS = tl.constexpr(NEIGHBOURS), tl.constexpr(SHARING_TOKENS)
 LEAST_KEYS = tl.constexpr(256)

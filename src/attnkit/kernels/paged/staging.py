@@ -11,11 +11,11 @@ import triton.language as tl
 
 from ..addressing import View, row_of
 from ..chaining import follow
+from ..pages import key_rows, load_part, pages_of
 from .attention import PROBED
 from .config import STAGED_KEYS
 from .jobs import Request, Step, cdiv, request, search
 from .keys import Keys, hooked_keys
-from .pages import key_rows, load_part, pages_of
 from .rows import Tensors
 
 KEYS = tl.constexpr(STAGED_KEYS)

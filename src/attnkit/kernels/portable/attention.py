@@ -10,20 +10,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..addressing import View, element, items_of, row_of, tile_of
-from ..batch import Batch, Sequence, sequence, visible_keys
+from ..addressing import View, items_of, row_of, tile_of
+from ..batch import Batch, visible_keys
 from ..branching import keep_branch
 from ..chaining import release, wait
 from ..eight_bit.scales import FP8_MAX, TILE, V_SIZE, header_address, ratios_address, row_scales, statistic, tile_number
 from ..hooks.skipping import TILES, classify, count, lowest, sight
-from ..lengths import measure
-from ..paged.pages import bounded, entries
+from ..merge import Partial
+from ..pages import bounded, entries
 from ..scores import Scoring, gather, pairwise, row_values, score
 from ..softmax import LOG2E, finish, finite, normalized, weigh, weight
-from .config import FEW_SEQUENCES
-from .merge import Part
-
-FEW = tl.constexpr(FEW_SEQUENCES)
+from .tiles import Grid, Tile, check_lengths, locate, owner_of, sequence_of, stored_keys
 
 
 class Tensors(NamedTuple):
@@ -40,29 +37,6 @@ class Tensors(NamedTuple):
     """Where split s of dense sequence b goes, as batch s * size + b, when there are several splits."""
     paging: Any
     """The page table and the page size, or None. Only `mending` brings a paged call here."""
-
-
-class Grid(NamedTuple):
-    kv_heads: Any
-    splits: Any
-    tiles: Any
-    brief: Any
-    """1 if the next kernel may start at once. Otherwise its programs would crowd on the processors with room."""
-
-
-class Tile(NamedTuple):
-    """A program's part of the work."""
-
-    batch: Any
-    kv_head: Any
-    split: Any
-    columns: Any
-    """The part of V's dim that it computes."""
-    first_token: Any
-    last_token: Any
-    token: Any
-    head: Any
-    exists: Any
 
 
 class Rows(NamedTuple):
@@ -92,7 +66,7 @@ def portable_attention(
     wait(config.chained)
     if grid.brief != 0:
         release(config.chained)
-    if len(batch.unsurveyed) > 0:
+    if batch.unsurveyed is not None:
         check_lengths(batch, locate(tl.program_id(0), batch, grid, config))
     if config.apart and batch.owners is not None:
         spoiled = True
@@ -109,64 +83,6 @@ def portable_attention(
             again = locate(tl.program_id(0) + tl.minimum(only, 0), batch, grid, config)
             attend(x, batch, how, grid, again, only, config, code)
             token = sequence_of(batch, only).q_start + sequence_of(batch, only).rows
-
-
-@triton.jit
-def locate(program: tl.tensor, batch: Batch, grid: Grid, config: tl.constexpr) -> Tile:
-    ROWS: tl.constexpr = config.rows
-    GROUP: tl.constexpr = config.group
-    V_WIDTH: tl.constexpr = config.v_width
-    V_PARTS: tl.constexpr = (config.v_dim + V_WIDTH - 1) // V_WIDTH
-    rest, columns = program // V_PARTS, program % V_PARTS * V_WIDTH + tl.arange(0, V_WIDTH)
-    rest, kv_head = rest // grid.kv_heads, rest % grid.kv_heads
-    rest, split = rest // grid.splits, rest % grid.splits
-    # Last rows first: when causal they take longest.
-    index, first = rest // grid.tiles, (grid.tiles - 1 - rest % grid.tiles) * ROWS
-    row = first + tl.arange(0, ROWS)
-    last_token = tl.minimum((first + ROWS - 1) // GROUP, batch.q_size - 1)
-    token, head = tl.minimum(row // GROUP, last_token), kv_head * GROUP + row % GROUP
-    return Tile(index, kv_head, split, columns, first // GROUP, last_token, token, head, row // GROUP <= last_token)
-
-
-@triton.jit
-def owner_of(batch: Batch, tile: Tile, token: tl.tensor) -> tl.tensor:
-    if batch.owners is None:
-        return tile.batch
-    elif len(batch.unsurveyed) == 0:
-        return tl.load(batch.owners + token)
-    else:
-        meta, after = batch.unsurveyed[0], tl.arange(1, FEW + 1)
-        ends = tl.where(after <= meta.sequences, element(meta.cu_q, tl.minimum(after, meta.sequences)), batch.q_size)
-        if len(token.shape) == 0:
-            return tl.sum((ends <= token).to(tl.int32), 0)
-        else:
-            return tl.sum((ends[None, :] <= token[:, None]).to(tl.int32), 1)
-
-
-@triton.jit
-def sequence_of(batch: Batch, index: tl.tensor) -> Sequence:
-    if len(batch.unsurveyed) == 0:
-        return sequence(batch, index)
-    else:
-        return measure(batch.unsurveyed[0], index, batch.q_size, batch.k_size, False)
-
-
-@triton.jit
-def check_lengths(batch: Batch, tile: Tile) -> None:
-    """What the survey would assert."""
-    meta = batch.unsurveyed[0]
-    if batch.owners is None:
-        measure(meta, tile.batch, batch.q_size, batch.k_size)
-    elif tl.program_id(0) == 0:
-        measure(meta, tl.minimum(tl.arange(0, FEW), meta.sequences - 1), batch.q_size, batch.k_size)
-
-
-@triton.jit
-def stored_keys(batch: Batch, tile: Tile, token: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The keys [lo, hi) of a token, counted as k stores them, so that neither bound falls from token to token."""
-    seq = sequence_of(batch, owner_of(batch, tile, token))
-    lo, hi = visible_keys(seq, token - seq.q_start)
-    return seq.k_start + tl.minimum(lo, seq.end), seq.k_start + tl.maximum(hi, 0)
 
 
 @triton.jit
@@ -367,13 +283,13 @@ def attend(
         store(x.parts, tile, tile.split * batch.size + tile.batch, wanted, sums, reference, total, V_DIM)
     else:
         factor, lse = finish(reference, total, how.sinks, tile.head, code.softmax)
-        store(Part(x.out, x.lse, None), tile, tile.batch, wanted, normalized(sums, factor), lse, total, V_DIM)
+        store(Partial(x.out, x.lse, None), tile, tile.batch, wanted, normalized(sums, factor), lse, total, V_DIM)
     return tl.max(tl.where(tl.abs(tl.sum(sums, 1)) < float("inf"), 0, 1)) != 0
 
 
 @triton.jit
 def store(
-    part: Part,
+    part: Partial,
     tile: Tile,
     batch: tl.tensor,
     wanted: tl.tensor,

@@ -14,9 +14,9 @@ from ...problem import Problem
 from ..addressing import view
 from ..program import Program
 from ..scores import pairwise_views
+from ..survey import survey
 from .config import FEW_ROWS, configs, splits
 from .kernel import program
-from .survey import survey
 
 GROWING = ("k", "v", "bias", "mask")
 

@@ -17,8 +17,8 @@ from ...problem import Problem, Spec
 from ..batch import Batch, Sequence
 from ..launch import Launch, Pointer
 from ..lengths import Metadata, measure
-from ..paged.pages import bounded, entries, table
-from .survey import survey_kernel
+from ..pages import bounded, entries, table
+from ..survey import survey_kernel
 
 CHUNK = tl.constexpr(256)
 

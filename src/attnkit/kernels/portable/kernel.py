@@ -9,18 +9,19 @@ import triton.language as tl
 from ...hardware import Hardware
 from ...hooks.graph import walk
 from ...problem import Problem
+from .. import pages
 from ..addressing import view
 from ..eight_bit.prepass import quantise
 from ..hooks.code import in_loop
 from ..hooks.distances import tabulate
 from ..launch import Launch
-from ..paged import pages
+from ..merge import merging, slots
 from ..program import Program
 from ..scores import scoring
-from .attention import Grid, Tensors, portable_attention
+from ..survey import survey, unsurveyed
+from .attention import Tensors, portable_attention
 from .config import FEW_ROWS, Config, brief, configs, needs_survey, programs, splits
-from .merge import merging, slots
-from .survey import survey, unsurveyed
+from .tiles import Grid
 
 WORTH_A_TABLE = 16
 """Operations in the relative part of a score."""

@@ -17,13 +17,14 @@ from ...hardware import Hardware
 from ...problem import Problem, Spec
 from ..addressing import items_of, row_of, view
 from ..batch import Batch, sequence, visible_keys
+from ..merge import Partial
 from ..program import Program
 from ..scores import Scoring
 from ..softmax import finish, normalized
-from .attention import Grid, Tensors, locate, owner_of, portable_attention, store
+from .attention import Tensors, portable_attention, store
 from .handover import handover
 from .kernel import program
-from .merge import Part
+from .tiles import Grid, locate, owner_of
 
 
 class Theirs(NamedTuple):
@@ -82,6 +83,6 @@ def mending_attention(
         total = live.to(tl.float32)
         factor, lse = finish(tl.where(live, lse, float("-inf")), total, how.sinks, tile.head, True)
         changed = tile.exists & ~live if how.sinks is None else tile.exists
-        store(Part(x.out, None, None), tile, tile.batch, changed, normalized(out, factor), lse, total, V_DIM)
+        store(Partial(x.out, None, None), tile, tile.batch, changed, normalized(out, factor), lse, total, V_DIM)
         if x.lse is not None:
             tl.store(row_of(x.lse, tile.batch, tile.token, tile.head), lse, tile.exists)

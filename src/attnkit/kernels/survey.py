@@ -8,14 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ...hardware import Hardware
-from ...problem import ALIGNED_KEYS, TILE, Problem, Spec
-from ..addressing import View, element, items_of, row_of
-from ..batch import FIELDS, Batch, Sequence, key_words, lane_keys
-from ..chaining import follow
-from ..launch import Launch, Pointer
-from ..lengths import Metadata, measure, metadata
-from ..sizes import ceil_div
+from ..hardware import Hardware
+from ..problem import ALIGNED_KEYS, TILE, Problem, Spec
+from .addressing import View, element, items_of, row_of
+from .batch import FIELDS, Batch, Sequence, key_words, lane_keys
+from .chaining import follow
+from .launch import Launch, Pointer
+from .lengths import Metadata, measure, metadata
+from .sizes import ceil_div
 
 CHUNK = tl.constexpr(1024)
 
@@ -41,7 +41,7 @@ class Survey(NamedTuple):
 def unsurveyed(problem: Problem) -> Survey:
     """For a kernel whose programs read the lengths themselves, which saves a launch."""
     batch = Batch(problem.q.shape[0], problem.q.shape[1], problem.key_size, 0, 0, 0)
-    return Survey(batch._replace(owners=1 if problem.packed else None, unsurveyed=(metadata(problem),)), [], {})
+    return Survey(batch._replace(owners=1 if problem.packed else None, unsurveyed=1, meta=metadata(problem)), [], {})
 
 
 def survey(

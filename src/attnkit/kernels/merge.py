@@ -9,17 +9,17 @@ import torch
 import triton
 import triton.language as tl
 
-from ...hardware import Hardware
-from ...problem import Spec
-from ..addressing import Vector, View, items_of, row_of, view
-from ..chaining import follow
-from ..launch import Launch, Number
-from ..program import Program
-from ..sizes import ceil_div, power_of_two
-from ..softmax import finish, normalized, online
+from ..hardware import Hardware
+from ..problem import Spec
+from .addressing import Vector, View, items_of, row_of, view
+from .chaining import follow
+from .launch import Launch, Number
+from .program import Program
+from .sizes import ceil_div, power_of_two
+from .softmax import finish, normalized, online
 
 
-class Part(NamedTuple):
+class Partial(NamedTuple):
     """Each row's output is sums / total, and its LSE is reference + ln(total). No `total` means 1.
 
     Splits keep the two apart, because an LSE as large as finfo.min would swallow ln(total).
@@ -39,11 +39,11 @@ class Shape(NamedTuple):
     """Each part holds this many, one after another along the batch axis."""
 
 
-def slots(name: str, shape: tuple[int, ...], device: torch.device) -> tuple[Part, dict[str, Spec]]:
+def slots(name: str, shape: tuple[int, ...], device: torch.device) -> tuple[Partial, dict[str, Spec]]:
     """Partial results of `shape`, [batch, token, head, dim], and the one buffer that holds them."""
     rows, dim = math.prod(shape[:3]), shape[3]
     each_row = Spec.new((*shape[:3], 1), torch.float32, device)
-    part = Part(
+    part = Partial(
         view(name, Spec.new(shape, torch.float32, device), hinted=True),
         view(name, each_row, offset=rows * dim),
         view(name, each_row, offset=rows * (dim + 1)),
@@ -52,7 +52,7 @@ def slots(name: str, shape: tuple[int, ...], device: torch.device) -> tuple[Part
 
 
 def merging(
-    parts: tuple[Part, ...],
+    parts: tuple[Partial, ...],
     copies: int,
     block: int,
     out: Spec,
@@ -83,7 +83,7 @@ def merging_pairs(specs: tuple[Spec, ...], target: Hardware) -> Program:
     """`specs` are those of the tensors out, lse, out0, lse0, out1, lse1 and so on."""
     (out, lse), *pairs = ((x.as_tokens(), rows.as_rows()) for x, rows in zip(specs[::2], specs[1::2], strict=True))
     parts = tuple(
-        Part(view(f"out{i}", x, hinted=True), view(f"lse{i}", rows), None) for i, (x, rows) in enumerate(pairs)
+        Partial(view(f"out{i}", x, hinted=True), view(f"lse{i}", rows), None) for i, (x, rows) in enumerate(pairs)
     )
     return Program(out.device, [merging(parts, 1, 1, out, lse, None, True, target)], {})
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ...problem import Problem
-from ..addressing import View, items_of, view
-from ..launch import Number, Pointer
+from ..problem import Problem
+from .addressing import View, items_of, view
+from .launch import Number, Pointer
 
 
 class Table(NamedTuple):
