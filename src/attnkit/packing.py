@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .checks import INTEGERS
+from .forward_only import recording
 from .metadata import require
 
 
@@ -21,6 +23,24 @@ def check_lengths(name: str, lens: Any, count: int | None, device: torch.device)
 
 def offsets_of(lens: Tensor) -> Tensor:
     return torch.nn.functional.pad(lens.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def even_offsets(x: Tensor) -> Tensor | None:
+    """Of the rows of `[batch, size, ...]`. None if each has one token."""
+    batch, size = x.shape[:2]
+    if size == 1:
+        return None
+    if not x.is_cuda or recording() or torch._C._cuda_isCurrentStreamCapturing():
+        return _even_offsets(batch, size, x.device)
+    return _kept_offsets(batch, size, x.device, torch._C._cuda_getCurrentRawStream(x.get_device()))
+
+
+def _even_offsets(batch: int, size: int, device: torch.device, stream: int = 0) -> Tensor:
+    return torch.arange(batch + 1, dtype=torch.int32, device=device) * size
+
+
+_kept_offsets = functools.lru_cache(maxsize=256)(_even_offsets)
+"""For each stream, since only work on that one is sure to come after them."""
 
 
 class Packing:
@@ -39,10 +59,8 @@ class Packing:
             token = torch.arange(batch * size, device=x.device).view(batch, size)
             real, padding = offsets[:-1, None] + token[:1], token + (offsets[-1] - offsets[1:, None])
             self.places = torch.where(token[:1] < lens[:, None], real, padding).flatten()
-        elif size > 1:
-            self.offsets = torch.arange(0, (batch + 1) * size, size, dtype=torch.int32, device=x.device)
-        elif size == 0:
-            self.offsets = x.new_zeros(batch + 1, dtype=torch.int32)
+        else:
+            self.offsets = even_offsets(x)
 
     def pack(self, x: Tensor) -> Tensor:
         x = x.flatten(0, 1)

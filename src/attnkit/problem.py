@@ -271,9 +271,12 @@ class Problem:
         return min(kv_len - (self.right < FAR) * min(q_len, kv_len) / 2, self.left + self.right + 1)
 
     @property
+    def scores(self) -> float:
+        return math.prod(self.q.shape[:3]) * self.keys_seen
+
+    @property
     def flops(self) -> float:
-        size, tokens, heads, dim = self.q.shape
-        return 2 * size * tokens * heads * self.keys_seen * (dim + self.v.shape[3])
+        return 2 * self.scores * (self.q.shape[3] + self.v.shape[3])
 
     @property
     def tiled_blocks(self) -> bool:

@@ -16,7 +16,7 @@ from ..arguments import refuse_dropout
 from ..cache import PagedKVCache
 from ..dispatch import dispatch
 from ..flash_style import flash_options
-from ..packing import Packing, check_lengths
+from ..packing import Packing, check_lengths, even_offsets
 from ..shortcuts import Arguments, Finish, dispatch_as
 
 
@@ -139,7 +139,7 @@ def flash_attn_with_kvcache(
         q, k = _rotated(q, held, bool(causal) or "window" in options, *tables), _rotated(k, held, True, *tables)
     lens = held if k is None else held + k.shape[1]
     if cache_leftpad is None:
-        options.update(q=q, k=k_cache, v=v_cache, page_table=block_table, kv_lens=lens)
+        options.update(q=q, k=k_cache, v=v_cache, page_table=block_table, kv_lens=lens, cu_seqlens_q=even_offsets(q))
         return dispatch_as(_cached, options if k is None else {**options, "new_k": k, "new_v": v})
     cache = PagedKVCache(k_cache, v_cache)
 
@@ -161,7 +161,7 @@ def _cached(given: Arguments) -> tuple[Arguments, Finish]:
     check_lengths("cache_seqlens", lens, q.shape[0], q.device)
     packing = Packing(q)
     new: Arguments = {name: packing.pack(options.pop(name)) for name in ("new_k", "new_v") if name in given}
-    arguments = paged_arguments(packing.pack(q), PagedKVCache(key, value), table, lens, packing.offsets, **options)
+    arguments = paged_arguments(packing.pack(q), PagedKVCache(key, value), table, lens, **options)
     return {**arguments, **new}, lambda out, lse: (packing.unpack(out), lse if lse is None else packing.unpack_lse(lse))
 
 

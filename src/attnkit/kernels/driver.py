@@ -8,16 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_uint, c_uint64, c_void_p
-from operator import add
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.cuda._utils import _check_cuda, _get_gpu_runtime_library
 
 from ..problem import Tensors
@@ -113,10 +110,9 @@ class Starter:
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         wanted = list(dict.fromkeys(pointer for kernel in kernels for _, pointer in kernel.pointers))
-        self._names, self._offsets = [name for name, _ in wanted], [offset for _, offset in wanted]
-        addresses = array("Q", self._offsets)
-        self._write = functools.partial(struct.Struct(f"{len(wanted)}Q").pack_into, addresses, 0)
-        places = {pointer: addresses.buffer_info()[0] + 8 * i for i, pointer in enumerate(wanted)}
+        self._wanted = [(i, *pointer) for i, pointer in enumerate(wanted)]
+        self._addresses = array("Q", [0] * len(wanted))
+        places = {pointer: self._addresses.buffer_info()[0] + 8 * i for i, pointer in enumerate(wanted)}
         self._starts, self._streams, self._maps, self._memory = [], [], [], []
         for kernel in kernels:
             first, count = kernel.numbers.buffer_info()
@@ -131,8 +127,10 @@ class Starter:
         self._stream, self._lock = 0, threading.Lock()
 
     def __call__(self, tensors: Tensors, stream: int) -> None:
+        addresses = self._addresses
         with self._lock:
-            self._write(*map(add, map(Tensor.data_ptr, map(tensors.__getitem__, self._names)), self._offsets))
+            for at, name, offset in self._wanted:
+                addresses[at] = tensors[name].data_ptr() + offset
             for arguments, at, name, encode in self._maps:
                 arguments[at] = encode(tensors[name].data_ptr())[0]
             if stream != self._stream:

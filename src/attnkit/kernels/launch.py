@@ -6,11 +6,13 @@ Triton's own launch specialises on integers, so new lengths would compile new ke
 from __future__ import annotations
 
 import copy
+import dis
 import functools
 import threading
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import driver
+from triton.runtime.jit import JITCallable
 
 from ..hardware import Hardware
 from ..problem import Tensors
@@ -223,11 +226,28 @@ def _rebuild(kind: Any, items: Iterator[Any]) -> Any:
     return kind._make(items) if hasattr(kind, "_make") else tuple(items)
 
 
+def _globals(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        yield from _globals(inner) if isinstance(inner, CodeType) else ()
+
+
+@functools.cache
+def _hashed(function: Any) -> str:
+    """Triton's key for a function depends on whether its callees have theirs yet. With those first, its disk cache
+    serves a process whatever the order of its calls."""
+    for name in _globals(function.fn.__code__):
+        if isinstance(callee := function.fn.__globals__.get(name), JITCallable):
+            _hashed(callee)
+    return function.cache_key
+
+
 @functools.cache
 def _compile(
     compiler: Compiler, function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]
 ) -> Any:
     constants, hints = {}, {}
+    _hashed(function)
 
     def signature(described: Any, path: tuple[int, ...]) -> Any:
         if described is None:

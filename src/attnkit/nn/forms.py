@@ -56,7 +56,8 @@ def direct(given: Arguments, *numbers: int) -> tuple[Arguments, Finish]:
 
 
 def paged(given: Arguments, *numbers: int) -> tuple[Arguments, Finish]:
-    """`given` is a paged call's, but for the shapes of its tokens. It may have `q_lens`, `new_k` and `new_v`."""
+    """`given` is a paged call's, but for the shapes of its tokens. It may have `q_lens`, `new_k` and `new_v`,
+    and `even` says that `cu_seqlens_q` only spans the rows of a dense batch."""
     sizes, arguments = Sizes(*numbers), dict(given)
     q, q_lens, kv_shape = sizes.split("q", given["q"]), arguments.pop("q_lens"), given["v"].shape[2:]
     if kv_shape != (sizes.kv_heads, sizes.v_dim):
@@ -90,10 +91,11 @@ def paged(given: Arguments, *numbers: int) -> tuple[Arguments, Finish]:
 
 def _pack(arguments: Arguments, q: Tensor, q_lens: Tensor | None) -> Packing:
     """Changes the arguments of a padded batch that have an axis of queries."""
-    if arguments["cu_seqlens_q"] is not None:
+    even = arguments.pop("even", False)
+    if arguments["cu_seqlens_q"] is not None and not even:
         raise ValueError("cu_seqlens_q is for packed input, [tokens, heads * dim]: a padded batch has q_lens")
     packing = Packing(q, q_lens)
-    arguments["cu_seqlens_q"] = packing.offsets
+    arguments["cu_seqlens_q"] = arguments["cu_seqlens_q"] if even else packing.offsets
     for name in ("bias", "mask"):
         if arguments.get(name) is not None:
             arguments[name] = packing.pack_pairs(name, arguments[name])

@@ -15,7 +15,7 @@ from ..cache import PagedKVCache
 from ..checks import MAX_DIM, check_names
 from ..metadata import require
 from ..options import Options
-from ..packing import Packing, check_lengths, offsets_of
+from ..packing import Packing, check_lengths, even_offsets, offsets_of
 from ..planning import Plan
 from ..shortcuts import Form, dispatch_as
 from . import forms
@@ -107,6 +107,8 @@ def _step(q: Tensor, cache: Any, page_table: Any, kv_lens: Any, options: dict[st
     q_lens, _, _ = options.pop("q_lens", None), options.pop("max_seqlen_q", None), options.pop("max_seqlen_k", None)
     arguments = paged_arguments(q, cache, page_table, kv_lens, **options)
     arguments["q_lens"] = q_lens
+    if q_lens is None and arguments["cu_seqlens_q"] is None and isinstance(q, Tensor) and q.ndim == 3:
+        arguments["cu_seqlens_q"], arguments["even"] = even_offsets(q), True
     return arguments
 
 

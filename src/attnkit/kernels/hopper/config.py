@@ -204,7 +204,8 @@ def _exponential(problem: Problem) -> Config:
     # Narrow heads are bound by the softmax, which more warpgroups hide. But tall tiles waste more at an edge.
     each_pair, tabulated = bool(problem.pairwise) or _reads_keys(problem), problem.relative is not None
     masked = problem.hooks.mask is not None
-    plain = not (problem.packed or "q_lens" in problem.specs or problem.invariant or each_pair or masked)
+    plain = not (problem.paged or problem.invariant or each_pair or masked)
+    plain &= not (problem.banded and (problem.packed or "q_lens" in problem.specs))
     if plain and max(dim, v_dim) <= 64 and not problem.banded:
         config = Config(qk_parts, v_parts, 4, 64, hold_q=False, overlap=False)
     elif plain and (max(dim, v_dim) == 96 or (integers and not (problem.banded or tabulated))):

@@ -86,6 +86,11 @@ class Queue:
     """Rows of workspace for each part of a tile that is cut."""
     slots: int
 
+    @property
+    def uncut(self) -> int:
+        """A tile of up to so many blocks stays whole, since joining its parts would take longer."""
+        return self.overhead and self.overhead + 2
+
 
 @dataclass(frozen=True)
 class Layout:

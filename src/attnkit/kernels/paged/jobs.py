@@ -45,6 +45,7 @@ class Line(NamedTuple):
     starts: Any
     """The blocks before each request, then their total, then the blocks in a share."""
     overhead: Any
+    uncut: Any
     programs: Any
     first_slot: Any
     slot_rows: Any
@@ -80,9 +81,9 @@ class Job(NamedTuple):
     tiles: Any
     block: Any
     blocks: Any
-    """Of keys, for each tile."""
+    """Of keys, for each tile. A short job has one, which holds them all."""
     span: Any
-    """Those and the overhead."""
+    """The length of each tile in the line, with its overhead."""
     home: Any
     """Where each tile's first segment goes if the job is about a shared prefix, and otherwise -1."""
 
@@ -152,8 +153,9 @@ def job(step: Step, r: Request, common: tl.tensor, sizes: tl.constexpr, KIND: tl
                 tl.ceil(tl.sqrt(count.to(tl.float32) * step.grain)).to(tl.int32), cdiv(count, step.most_parts)
             )
     blocks = cdiv(keys, block)
+    span, short = blocks + line.overhead, blocks <= line.uncut
     home = tl.where(r.shared > 0, (r.member + tl.where(common, step.room, 0)) * sizes.group, -1)
-    return Job(rows, tiles, block, blocks, blocks + line.overhead, home)
+    return Job(rows, tiles, tl.where(short, blocks, 1) * block, tl.where(short, 1, blocks), span, home)
 
 
 @triton.jit

@@ -147,7 +147,7 @@ class Binding:
         problem, plan = self.problem, self.layout
 
         def line(name: str, queue: Queue, first_slot: int) -> Line:
-            return Line(self._tables[name], queue.overhead, queue.programs, first_slot, queue.slot_rows)
+            return Line(self._tables[name], queue.overhead, queue.uncut, queue.programs, first_slot, queue.slot_rows)
 
         stride = 1
         while stride * PROBES < problem.sequences:

@@ -16,15 +16,17 @@ from ..eight_bit.levels import width as copy_width
 from ..sizes import ceil_div, power_of_two
 
 FEW_ROWS = 16
-FEW_SEQUENCES = 32
+FEW_SEQUENCES = 64
 """So many packed ones a program searches for itself."""
 SHORT_ROWS = 512
 KEYS_TO_SKIP = 512
 WIDEST = 256
 """Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
-MIN_KEYS_TO_SPLIT = (512, 2048)
+MIN_KEYS_TO_SPLIT = (512, 1024)
 """For few rows, and for more. Below this the second launch costs more than it saves."""
-MIN_KEYS_IN_SPLIT = 128
+MIN_KEYS_IN_SPLIT = 64
+LONG_SPLIT = 512
+"""Keys past which two programs on each processor gain more than their parts cost to merge."""
 WORKSPACE_BYTES = 48 << 20
 SHRINK: tuple[tuple[str, Any], ...] = (
     ("stages", 2),
@@ -87,7 +89,7 @@ def configs(problem: Problem, target: Hardware) -> tuple[Config, ...]:
     widest, rows = max(width, v_width), problem.mean_lengths[0] * problem.group
     single, registers = problem.q.dtype == torch.float32, None
     gathers = problem.hooks.gathers or (problem.pairwise and (problem.packed or not problem.pairwise_aligned))
-    small = not problem.packed and math.prod(problem.q.shape[:3]) <= 128 * target.processors
+    small = math.prod(problem.q.shape[:3]) <= 128 * target.processors
     if problem.invariant:
         tile = (64 if widest <= 128 else 32, 32, 2 if single else 3, 4)
     elif rows <= FEW_ROWS:
@@ -109,7 +111,14 @@ def configs(problem: Problem, target: Hardware) -> tuple[Config, ...]:
         tile = (128, 64, 3, 4 if widest <= 64 else 8)
     align = ALIGNED_KEYS if problem.pairwise_aligned and not problem.packed else 1
     wide = problem.tiled_blocks and (problem.block_size or (1, 1))[1] % TILE == 0 and problem.left == FAR
-    coarse = wide and small and rows > FEW_ROWS and problem.key_size <= KEYS_TO_SKIP and not problem.invariant
+    coarse = (
+        wide
+        and small
+        and not problem.packed
+        and rows > FEW_ROWS
+        and problem.key_size <= KEYS_TO_SKIP
+        and not problem.invariant
+    )
     config = Config(
         *tile,
         problem.group,
@@ -150,7 +159,7 @@ def needs_survey(problem: Problem) -> bool:
 
 
 def brief(problem: Problem, programs: int, target: Hardware) -> bool:
-    return True
+    return programs <= target.processors
 
 
 def programs(problem: Problem, config: Config) -> tuple[int, int]:
@@ -169,5 +178,6 @@ def splits(problem: Problem, config: Config, target: Hardware) -> int:
     if problem.invariant or keys < MIN_KEYS_TO_SPLIT[config.rows > FEW_ROWS]:
         return 1
     part_bytes = 4 * math.prod(problem.q.shape[:3]) * (config.v_dim + 2)
-    wanted = 2 * target.processors // programs(problem, config)[1]
+    each = programs(problem, config)[1]
+    wanted = (1 + (keys * each > LONG_SPLIT * target.processors)) * target.processors // each
     return max(1, min(wanted, int(keys) // MIN_KEYS_IN_SPLIT, WORKSPACE_BYTES // part_bytes))

@@ -25,6 +25,8 @@ from .tiles import Grid
 
 WORTH_A_TABLE = 16
 """Operations in the relative part of a score."""
+SCORES_FOR_A_TABLE = 1 << 21
+"""Fewer take less time than the launch that makes it."""
 
 
 def program(problem: Problem, target: Hardware, kernel: Any = portable_attention, *more: Any) -> Program:
@@ -57,8 +59,9 @@ def _bind(problem: Problem, config: Config, target: Hardware, kernel: Any, more:
         parts=parts,
         paging=(pages.table(problem), problem.k.shape[1]) if problem.paged else None,
     )
+    repays = problem.invariant or problem.scores >= SCORES_FOR_A_TABLE
     # With few rows, each distance is met too seldom to repay a table.
-    part = problem.relative if config.rows > FEW_ROWS else None
+    part = problem.relative if config.rows > FEW_ROWS and repays else None
     table = tabulate(problem, target, part if part and len(walk([part])) > WORTH_A_TABLE else None)
     reader, score = table.fetching(problem)
     code, stages = in_loop(reader, target, score, frozenset("bh" if problem.group == 1 else "b"))
