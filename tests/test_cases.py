@@ -179,3 +179,12 @@ def test_random_batches(run, lengths, layout, causal, window, q_offset):
         if layout == "key mask":
             options["mask"] = run.randn(len(lengths), 1, 1, max(kv_lens)) > 0
     run.check(q, k, v, causal=causal, window=window, q_offset=q_offset, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (2, 1), "softcap": 3.0}], ids=str)
+@pytest.mark.parametrize("count", [12, 64, 65])
+def test_many_packed_sequences_of_a_few_lengths(run, options, count):
+    q_lens, kv_lens = ([lengths[i % len(lengths)] for i in range(count)] for lengths in ([3, 5, 0], [7, 0, 3, 7]))
+    q, k, v, offsets = run.packed(q_lens, kv_lens, tail=2, heads=2, kv_heads=1)
+    run.check(q, k, v, **offsets, **options)
+    run.check(q, k, v, **offsets, **options, q_offset=run.ints([i // 12 % 2 for i in range(count)]), sinks=run.randn(2))

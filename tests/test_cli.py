@@ -1,3 +1,4 @@
+import hashlib
 import json
 import re
 from dataclasses import replace
@@ -13,6 +14,7 @@ from attnkit.bench.models import Model
 from attnkit.bench.peers import sdpa
 from attnkit.bench.serving import Step
 from attnkit.bench.spread import Spread
+from attnkit.bench.sweep.sample import SWEEPS
 from attnkit.bench.timing import Method
 from attnkit.bench.workloads import SHAPES, Workload
 from attnkit.hardware import default_device
@@ -162,3 +164,27 @@ def test_only_our_copy_of_a_model_runs_on_attnkit(calls, model):
     assert not calls
     result = measure_any(model, device, Method(rounds=1, burst_ms=1), "auto")
     assert calls and result.best_peer == "sdpa" and result.errors["attnkit"] < 0.03
+
+
+def test_the_sweeps_sample_is_fixed():
+    """Figures for another sample cannot be compared with those in the manual."""
+    texts = [repr([(str(trial), trial.base) for trial in trials]) for trials in SWEEPS.values()]
+    digests = [hashlib.sha256(text.encode()).hexdigest()[:12] for text in texts]
+    assert digests == ["ce11ff5597c4", "bb89be315c03", "a09d7ba9cda5"]
+
+
+@pytest.mark.parametrize("interface", ["graph", "eager", "compile", "layer", "SDPA drop-in", "flash drop-in"])
+def test_the_sweep_takes_its_smallest_problems_through_each_interface(interface):
+    smallest = {x.kind: x for x in sorted(SWEEPS["sweep"], key=lambda x: -x.flops()) if x.interface == interface}
+    for trial in sorted(smallest.values(), key=lambda x: x.flops())[:2]:
+        result = measure_any(trial, default_device(), Method(rounds=1, burst_ms=0.01), "auto")
+        assert result.microseconds["attnkit"] > 0 and result.errors["attnkit"] < 4e-3
+
+
+def test_the_sweep_reports_each_family(tmp_path, capsys, monkeypatch):
+    trials = sorted(SWEEPS["sweep-cpu"], key=lambda x: x.flops())[:4]
+    monkeypatch.setitem(cli.SUITES, "sweep-cpu", trials)
+    cli.main(["bench", "sweep-cpu", *QUICK, "--output", str(tmp_path)])
+    printed, rows = capsys.readouterr().out, json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert all(x.family in printed and x.kind in printed for x in trials) and "geometric mean" in printed
+    assert [row["best_peer"] for row in rows] == ["sdpa"] * 4 and (tmp_path / "bench.png").exists()

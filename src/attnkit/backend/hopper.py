@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from ..kernels.paged.kernel import Engines
 
 MIN_FILL = 0.7
+LEAST_FLOPS = 2e9
+"""A smaller call is over in the few microseconds that the warps take to start and drain."""
+FEW_KEYS = 130
+"""For a query of a narrow head. The ends of so short a walk take longer than its steps."""
 
 
 class Hopper(Compiled):
@@ -48,12 +52,20 @@ class Hopper(Compiled):
         if problem.paged or problem.invariant:
             return None
         q_len, _ = problem.mean_lengths
-        rows = LEAST_ROWS if q_len <= MIN_FILL * LEAST_ROWS else configure(problem).rows
+        rows = LEAST_ROWS if problem.packed or q_len <= MIN_FILL * LEAST_ROWS else configure(problem).rows
         if q_len <= MIN_FILL * rows:
             return f"{q_len:.0f} queries a sequence would leave much of each {rows}-row tile empty"
         tiles = problem.sequences * problem.q.shape[2] * -(-q_len // rows)
         if 2 * tiles <= usable(problem.q.device).processors:
             return f"{tiles:.0f} of its tiles would leave most of the GPU idle, and it does not split keys"
+        # Padding is taken to be half of each sequence. In a packed batch the longer ones have most of the work.
+        share = 0.5 if "q_lens" in problem.specs else 1.3 if problem.packed else 1
+        keys = problem.keys_seen
+        keys *= 1 if keys == problem.left + problem.right + 1 else share
+        if keys <= FEW_KEYS and problem.q.shape[3] <= 64:
+            return f"a query sees about {keys:.0f} keys, too few to repay starting a tile"
+        if problem.flops * share * keys < LEAST_FLOPS * problem.keys_seen:
+            return "the call is too small to repay starting its warps"
         return None
 
     def lacks(self, problem: Problem, precision: str) -> str | None:

@@ -78,5 +78,5 @@ def _blockwise(problem: Problem, tensors: Tensors) -> Result:
         for span in (pages.requests if problem.paged else spans.spans)(problem, tensors):
             for rows, *values in attend(span, problem, tensors.get("sinks")):
                 for output, value in zip(outputs, values, strict=False):
-                    output[span.place][:, rows] = value.transpose(1, 2)
+                    span.store(output, rows, value)
     return result

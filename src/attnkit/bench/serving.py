@@ -92,7 +92,7 @@ class Step:
 
         layers = [layer()]
         read = layers[0][0][0].nbytes * (1 if self.latent else 2) * (pages - common * (len(lens) - 1))
-        layers += [layer() for _ in range(min(ROTATED_BYTES // read, 31) if read < 2 * ROTATED_BYTES else 0)]
+        layers += [layer() for _ in range(min(ROTATED_BYTES // read, 31) if device.type == "cuda" else 0)]
         starts = [0, *itertools.accumulate(q_lens)]
         offsets = None if set(q_lens) == {1} else torch.tensor(starts, dtype=torch.int32, device=device)
         q = randn(starts[-1], self.heads, self.dim)

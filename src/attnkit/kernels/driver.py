@@ -109,16 +109,21 @@ class Starter:
     """Starts some kernels in turn. The driver takes the address of each argument, so they share their tensors'."""
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
-        wanted = list(dict.fromkeys(pointer for kernel in kernels for _, pointer in kernel.pointers))
-        self._wanted = [(i, *pointer) for i, pointer in enumerate(wanted)]
-        self._addresses = array("Q", [0] * len(wanted))
-        places = {pointer: self._addresses.buffer_info()[0] + 8 * i for i, pointer in enumerate(wanted)}
+        offsets: dict[str, set[int]] = {}
+        for name, offset in (pointer for kernel in kernels for _, pointer in kernel.pointers):
+            offsets.setdefault(name, {0}).add(offset)
+        slots = {pointer: i for i, pointer in enumerate((name, x) for name in offsets for x in offsets[name])}
+        # Offset 0 is written last, since it says that the others are up to date.
+        self._wanted = [
+            (name, slots[name, 0], [(slots[name, x], x) for x in sorted(offsets[name])[::-1]]) for name in offsets
+        ]
+        self._addresses = array("Q", [offset for _, offset in slots])
         self._starts, self._streams, self._maps, self._memory = [], [], [], []
         for kernel in kernels:
             first, count = kernel.numbers.buffer_info()
             arguments = array("Q", range(first, first + 8 * count, 8))
             for at, pointer in kernel.pointers:
-                arguments[at] = places[pointer]
+                arguments[at] = self._addresses.buffer_info()[0] + 8 * slots[pointer]
             start, stream = _start(kernel, c_void_p(arguments.buffer_info()[0]))
             self._starts += [start] * (kernel.programs > 0)
             self._streams.append(stream)
@@ -129,8 +134,10 @@ class Starter:
     def __call__(self, tensors: Tensors, stream: int) -> None:
         addresses = self._addresses
         with self._lock:
-            for at, name, offset in self._wanted:
-                addresses[at] = tensors[name].data_ptr() + offset
+            for name, first, slots in self._wanted:
+                if (address := tensors[name].data_ptr()) != addresses[first]:
+                    for at, offset in slots:
+                        addresses[at] = address + offset
             for arguments, at, name, encode in self._maps:
                 arguments[at] = encode(tensors[name].data_ptr())[0]
             if stream != self._stream:

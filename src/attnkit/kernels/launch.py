@@ -112,7 +112,7 @@ class Launch:
         self._compiled: Any = None
         self._places: dict[tuple[str, ...], tuple[int, Any]] = {}
         self._kinds = _shared(_describe(arguments, self._leaves))
-        self.identity = (compiler, function, self._kinds, target, tuple(options.items()))
+        self.identity = (compiler, keyed(function), self._kinds, target, tuple(options.items()))
         """All that the compiled code depends on."""
 
     @property
@@ -232,14 +232,14 @@ def _globals(code: CodeType) -> Iterator[str]:
         yield from _globals(inner) if isinstance(inner, CodeType) else ()
 
 
-@functools.cache
-def _hashed(function: Any) -> str:
-    """Triton's key for a function depends on whether its callees have theirs yet. With those first, its disk cache
-    serves a process whatever the order of its calls."""
-    for name in _globals(function.fn.__code__):
-        if isinstance(callee := function.fn.__globals__.get(name), JITCallable):
-            _hashed(callee)
-    return function.cache_key
+def keyed(function: Any) -> Any:
+    """Triton's key for a function depends on whether its callees have theirs yet. With those made first, its disk
+    cache serves a process whatever the order of its calls."""
+    if isinstance(function, JITCallable) and function.hash is None:
+        for name in _globals(function.fn.__code__):
+            keyed(function.fn.__globals__.get(name))
+        hash(function)
+    return function
 
 
 @functools.cache
@@ -247,7 +247,6 @@ def _compile(
     compiler: Compiler, function: Any, kinds: tuple[Any, ...], target: Hardware, options: tuple[tuple[str, int], ...]
 ) -> Any:
     constants, hints = {}, {}
-    _hashed(function)
 
     def signature(described: Any, path: tuple[int, ...]) -> Any:
         if described is None:

@@ -114,9 +114,15 @@ class Scorer(NamedTuple):
 
         device = self.position.device
         head = torch.arange(self.heads, device=device).view(1, -1, 1, 1)
-        key = torch.arange(keys.start, keys.stop, device=device).view(1, 1, 1, -1) + own(self.first_key)
-        value = self.evaluate(root, b=own(self.sequence), h=head, q=own(self.position), kv=key, **more)
-        return value.view((1,) * (4 - value.ndim) + value.shape)
+        position, sequence = own(self.position), own(self.sequence)
+        # What depends only on distance is worked out once for each diagonal: as the last row, with more keys.
+        relative = root.kind is float and root.uses - {"b", "h"} == {"distance"} and isinstance(self.first_key, int)
+        diagonals = relative and position.is_cpu and sequence.shape[2] == 1 and bool((position.diff(dim=2) == 1).all())
+        position, more_keys = (position[:, :, -1:], position.shape[2] - 1) if diagonals else (position, 0)
+        key = torch.arange(keys.start, keys.stop + more_keys, device=device).view(1, 1, 1, -1) + own(self.first_key)
+        value = self.evaluate(root, b=sequence, h=head, q=position, kv=key, **more)
+        value = value.view((1,) * (4 - value.ndim) + value.shape)
+        return value[:, :, 0].unfold(2, keys.stop - keys.start, 1).flip(2) if diagonals else value
 
     def scores(self, s: Tensor, rows: slice, keys: slice) -> Tensor:
         hooks = self.evaluate.hooks

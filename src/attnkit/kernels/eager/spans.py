@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from torch import Tensor
 from ...problem import Problem, Tensors
 from .hooks import Scorer, places, scorer
 
+WORTH_GATHERING = 1 << 16
+"""The most elements of q and k in a sequence that is copied."""
 WORTH_CUTTING = 1 << 20
 """Scores in a sequence from which skipping its padded keys repays a call for each sequence."""
 
@@ -66,6 +69,10 @@ class Span:
         k, v = (torch.where(self.mask.mT, x, 0) for x in (self.k, self.v))
         return replace(self, k=k, v=v, holes=False)
 
+    def store(self, output: Tensor, rows: slice, value: Tensor) -> None:
+        """Into `output`, which is [batch, token, head, item]."""
+        output[self.place][:, rows] = value.transpose(1, 2)
+
     def reach(self, rows: slice) -> range:
         """The keys that these rows might see."""
         return range(max(rows.start + self.low, 0), min(rows.stop - 1 + self.high, self.k.shape[2]))
@@ -114,6 +121,17 @@ class MaskedSpan(Span):
 
     def _bounds(self, rows: slice) -> tuple[Tensor, Tensor]:
         return self.lo[:, :, rows], self.hi[:, :, rows]
+
+
+@dataclass
+class GatheredSpan(Span):
+    """Packed sequences of equal lengths, copied into one batch."""
+
+    tokens: Tensor
+    """Where its rows came from, as [batch, token]."""
+
+    def store(self, output: Tensor, rows: slice, value: Tensor) -> None:
+        output[0].index_copy_(0, self.tokens[:, rows].flatten(), value.transpose(1, 2).flatten(0, 1).to(output.dtype))
 
 
 def on_host(problem: Problem) -> bool:
@@ -180,7 +198,10 @@ def _sequences(
 
     offsets = problem.view(tensors, "q_offset").tolist() if "q_offset" in tensors else [None] * problem.sequences
     queries, keys = extents("cu_seqlens_q", "q_lens", q.shape[2]), extents("cu_seqlens_k", "kv_lens", k.shape[2])
-    for index, ((q_start, q_stop), (k_start, k_stop), offset) in enumerate(zip(queries, keys, offsets, strict=True)):
+    left = dict(enumerate(zip(queries, keys, offsets, strict=True)))
+    if problem.packed and bias is None and mask is None and not (problem.hooks.scoring or problem.invariant):
+        yield from _gathered(problem, q, k, v, left)
+    for index, ((q_start, q_stop), (k_start, k_stop), offset) in left.items():
         batch = slice(None) if problem.packed else slice(index, index + 1)
         rows, first, end = slice(q_start, q_stop), 0, k_stop - k_start
         offset = problem.offset(q_stop - q_start, end) if offset is None else offset
@@ -200,6 +221,23 @@ def _sequences(
         yield Span(
             (batch, rows), own_q, own_k, own_v, own_bias, own_mask, low - first, high - first, holes, scorer=hooks
         )
+
+
+def _gathered(problem: Problem, q: Tensor, k: Tensor, v: Tensor, left: dict[int, Any]) -> Iterator[Span]:
+    """Takes out of `left` the small sequences that have equals. A call for each would cost more than copying them."""
+    alike: dict[tuple[int, int, int | None], list[int]] = {}
+    for index, ((q_start, q_stop), (k_start, k_stop), offset) in left.items():
+        alike.setdefault((q_stop - q_start, k_stop - k_start, offset), []).append(index)
+    for (q_len, kv_len, offset), indices in alike.items():
+        if len(indices) > 1 and q_len and kv_len and (q_len + kv_len) * q.shape[1] * q.shape[3] <= WORTH_GATHERING:
+            starts = torch.tensor([(own[0][0], own[1][0]) for own in map(left.pop, indices)], device=q.device)
+            rows, keys = (starts[:, i, None] + torch.arange(n, device=q.device) for i, n in enumerate((q_len, kv_len)))
+            own_q, own_k, own_v = (
+                x[0].index_select(1, at.flatten()).unflatten(1, at.shape).transpose(0, 1)
+                for x, at in ((q, rows), (k, keys), (v, keys))
+            )
+            low, high = problem.band(q_len, kv_len, offset)
+            yield GatheredSpan((slice(None), slice(None)), own_q, own_k, own_v, None, None, low, high, False, rows)
 
 
 def _row_bounds(problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor | None]:

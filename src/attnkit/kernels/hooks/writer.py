@@ -22,7 +22,7 @@ from ...hardware import Hardware
 from ...hooks.graph import REDUCTIONS, Node, along_columns, walk
 from ...hooks.tape import outside
 from ...problem import Problem
-from ..launch import Number, Pointer
+from ..launch import Number, Pointer, keyed
 from ..sizes import power_of_two
 from . import maths
 
@@ -223,4 +223,6 @@ def _jitted(text: str) -> Any:
     linecache.cache[file] = (len(text), None, text.splitlines(True), file)
     names = {"tl": tl, "maths": maths, "__name__": __name__}
     exec(compile(text, file, "exec"), names)
+    for helper in vars(maths).values():
+        keyed(helper)
     return triton.jit(names[name])

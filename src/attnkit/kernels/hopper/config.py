@@ -1,4 +1,4 @@
-"""Tile sizes for the Hopper kernel. They depend on head dims and options, and in FP8 on whether rows are long."""
+"""Tile sizes for the Hopper kernel. They depend on head dims and options, and some on whether rows are long."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ MAX_DIM = 256
 LEAST_ROWS = 128
 PERMUTES_V = True
 """The keys of its FP8 copy are in the order in which registers hold their weights."""
+LONG_ROWS = 800
+"""Keys enough to repay what four warpgroups waste at a causal edge."""
 MANY_KEYS = 10240
 """Enough to repay the slow edge steps of three FP8 warpgroups."""
 
@@ -206,7 +208,8 @@ def _exponential(problem: Problem) -> Config:
     masked = problem.hooks.mask is not None
     plain = not (problem.paged or problem.invariant or each_pair or masked)
     plain &= not (problem.banded and (problem.packed or "q_lens" in problem.specs))
-    if plain and max(dim, v_dim) <= 64 and not problem.banded:
+    long = problem.left == FAR and problem.hooks.score is None and problem.keys_seen >= LONG_ROWS
+    if plain and max(dim, v_dim) <= 64 and (long or not problem.banded):
         config = Config(qk_parts, v_parts, 4, 64, hold_q=False, overlap=False)
     elif plain and (max(dim, v_dim) == 96 or (integers and not (problem.banded or tabulated))):
         config = Config(qk_parts, v_parts, 3, 64, hold_q=False, overlap=True)

@@ -89,7 +89,7 @@ class Queue:
     @property
     def uncut(self) -> int:
         """A tile of up to so many blocks stays whole, since joining its parts would take longer."""
-        return self.overhead and self.overhead + 2
+        return self.overhead and max(self.overhead, 2)
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,8 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
         wide = Tile(128, 64, 3, 8, 1, 255, *rest)
     else:
         wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, 255, *rest)
-    return narrow, wide
+    # Taller tiles reach the product through shared memory anyway, and pairs would scatter their loads of q.
+    return replace(narrow, paired=paired and narrow.rows < 64), replace(wide, paired=paired and wide.rows < 64)
 
 
 def shrinking(tile: Tile) -> Iterator[Tile]:

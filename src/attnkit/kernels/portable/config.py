@@ -24,7 +24,7 @@ WIDEST = 256
 """Wider q and k are multiplied in slices, and a wider V is shared out among programs."""
 MIN_KEYS_TO_SPLIT = (512, 1024)
 """For few rows, and for more. Below this the second launch costs more than it saves."""
-MIN_KEYS_IN_SPLIT = 64
+MIN_KEYS_IN_SPLIT = (64, 128)
 LONG_SPLIT = 512
 """Keys past which two programs on each processor gain more than their parts cost to merge."""
 WORKSPACE_BYTES = 48 << 20
@@ -158,10 +158,6 @@ def needs_survey(problem: Problem) -> bool:
     return not problem.has_lengths or many or problem.pads_keys or problem.invariant or problem.precision != "exact"
 
 
-def brief(problem: Problem, programs: int, target: Hardware) -> bool:
-    return programs <= target.processors
-
-
 def programs(problem: Problem, config: Config) -> tuple[int, int]:
     """Row tiles for each KV head and dense sequence, and programs for each split."""
     size, q_size = problem.q.shape[:2]
@@ -180,4 +176,4 @@ def splits(problem: Problem, config: Config, target: Hardware) -> int:
     part_bytes = 4 * math.prod(problem.q.shape[:3]) * (config.v_dim + 2)
     each = programs(problem, config)[1]
     wanted = (1 + (keys * each > LONG_SPLIT * target.processors)) * target.processors // each
-    return max(1, min(wanted, int(keys) // MIN_KEYS_IN_SPLIT, WORKSPACE_BYTES // part_bytes))
+    return max(1, min(wanted, int(keys) // MIN_KEYS_IN_SPLIT[config.rows > FEW_ROWS], WORKSPACE_BYTES // part_bytes))

@@ -20,7 +20,7 @@ from ..program import Program
 from ..scores import scoring
 from ..survey import survey, unsurveyed
 from .attention import Tensors, portable_attention
-from .config import FEW_ROWS, Config, brief, configs, needs_survey, programs, splits
+from .config import FEW_ROWS, Config, configs, needs_survey, programs, splits
 from .tiles import Grid
 
 WORTH_A_TABLE = 16
@@ -67,7 +67,7 @@ def _bind(problem: Problem, config: Config, target: Hardware, kernel: Any, more:
     code, stages = in_loop(reader, target, score, frozenset("bh" if problem.group == 1 else "b"))
     how, launches, scratch = scoring(problem, target, stages), launches + table.launches, scratch | table.scratch
     tiles, each_split = programs(problem, config)
-    grid = Grid(problem.k.shape[2], count, tiles, int(brief(problem, each_split * count, target)))
+    grid = Grid(problem.k.shape[2], count, tiles, int(each_split * count <= target.processors))
     arguments = (tensors, batch, how, grid, tl.constexpr(config), tl.constexpr(code))
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if batch.unsurveyed:
