@@ -67,7 +67,7 @@ def paged(tokens, columns, pages=4):
     ids=["queries", "keys", "tiles", "table", "pages", "paged tiles"],
 )
 def test_past_what_the_kernels_count(call):
-    with pytest.raises(ValueError, match=r"too large.*2\*\*30"):
+    with pytest.raises(ValueError, match=r"(?s)no back end can run.*2\*\*30"):
         call()
 
 

@@ -1,5 +1,7 @@
 """The package as a user gets it: installed outside the checkout, and run from its README and docs."""
 
+import ast
+import importlib.util
 import os
 import re
 import subprocess
@@ -63,3 +65,29 @@ def test_the_examples_run(page):
     names = {}
     exec("\n".join(blocks), names)
     assert names["out"].isfinite().all()
+
+
+def test_imports_point_down_the_architectures_table():
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Modules")[2]
+    rows = [re.findall(r"`([\w/]+)`", line.split("|")[1]) for line in table.splitlines() if line.startswith("| `")]
+    places = {f"attnkit.{name.strip('/').replace('/', '.')}.": i for i, row in enumerate(rows) for name in row}
+
+    def row_of(module):
+        return places[max((name for name in places if f"{module}.".startswith(name)), key=len)]
+
+    for path in set((ROOT / "src" / "attnkit").rglob("*.py")) - set((ROOT / "src" / "attnkit").glob("__*")):
+        module = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+                for name in {alias.name for alias in node.names} - {"__version__"}:
+                    assert row_of(f"{source}.{name}") >= row_of(module), f"{module} imports {source}.{name}"
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in titles], (page.name, anchor)

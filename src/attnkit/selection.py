@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .backend import BACKENDS
-from .backend.base import Backend, Run, Schedule, current, too_long
+from .backend.base import Backend, Run, Schedule, current
 from .backend.outside.libraries import Unavailable
 from .backend.passes import between, with_passes
 from .backend.prediction import block_size, settled, with_prediction
@@ -144,7 +144,8 @@ def backend_of(problem: Problem) -> Backend:
     if chosen is None:
         asked = find(problem.backend)
         if asked is None:
-            raise ValueError(f"this call is too large: attnkit {too_long(problem)}")
+            own = (f"{name} {reason}" for name, reason in rejected.items() if not BACKENDS[name].outside)
+            raise ValueError("\n  ".join(["no back end can run this call:", *own]))
         able = [name for name, backend in BACKENDS.items() if not (backend.outside or backend.rejects(problem))]
         raise (Unavailable if asked.absent() else ValueError)(
             f"backend={asked.name!r} cannot run this call: {rejected[asked.name]}. "
