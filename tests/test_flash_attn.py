@@ -91,13 +91,18 @@ def test_rotary_tables(interleaved, causal):
         ({"v": None}, "together"),
         ({"softcap": -1.0}, "softcap"),
         ({"softcap": -1.0, "cache_leftpad": torch.tensor([0])}, "softcap"),
+        ({"softcap": -1.0, "cache_leftpad": torch.tensor([0]), "cache_batch_idx": torch.tensor([0])}, "softcap"),
         ({"cache_batch_idx": torch.tensor([1])}, "page_table"),
+        ({"cache_batch_idx": torch.tensor([-1]), "cache_leftpad": torch.tensor([0])}, "cache_batch_idx"),
+        ({"cache_seqlens": 2.7}, "cache_seqlens must be an int"),
+        ({"cache_seqlens": [2]}, "cache_seqlens must be an int"),
+        ({"rotary_cos": torch.ones(3, 4), "rotary_sin": torch.ones(3, 4)}, "within the 3 positions"),
     ],
     ids=str,
 )
 def test_a_refused_call_stores_nothing(wrong, message):
     x, caches = torch.ones(1, 1, 2, 8), torch.zeros(2, 1, 8, 2, 8)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         fa.flash_attn_with_kvcache(x, *caches, **{"k": x, "v": x, "cache_seqlens": 3} | wrong)
     assert not caches.any()
 

@@ -91,6 +91,28 @@ def test_a_ragged_prompt_and_then_a_step(packed):
     torch.testing.assert_close(layer(*step, cache, table, lens + 1, plan=plan)[0].view(3, HEADS, DIM), want[row, lens])
 
 
+@pytest.mark.parametrize("kind", [DecoderAttention, CrossAttention])
+def test_a_latent_cache_takes_no_values(run, kind):
+    (q, k, _), (whole, table) = run.dense(5, 5, 2, **SHAPE), pages(run, 2)
+    cache = attnkit.PagedKVCache(whole.key, whole.key[..., :16])
+    layer, lens = kind(**SHAPE, v_dim=16, backend=run.backend, return_lse=True), run.ints([5, 5])
+    for _ in range(2):
+        out, lse = layer(*flat(q, k), None, cache, table, lens)
+        assert_right(heads(out), lse, q, k, k[..., :16], causal=kind is DecoderAttention)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("name", "qk")
+def test_out_is_never_an_input(name, cached, compiled):
+    tokens = dict(zip("qkv", flat(*AUTO.dense(3, 3, 2, heads=KV_HEADS, kv_heads=KV_HEADS, dim=DIM)), strict=True))
+    (cache, table), layer, before = pages(AUTO, 2), DecoderAttention(KV_HEADS, DIM), tokens[name].clone()
+    step = {"cache": cache, "page_table": table, "kv_lens": AUTO.ints([3, 3])} if cached else {}
+    with pytest.raises(ValueError, match="never changed"):
+        (torch.compile(layer, backend="aot_eager") if compiled else layer)(**tokens, **step, out=tokens[name])
+    assert torch.equal(tokens[name], before) and cache.key.isnan().all()
+
+
 def test_a_tree_of_drafts_in_a_padded_batch():
     (q, k, v), (cache, table) = AUTO.dense(3, 3, 2, **SHAPE), pages(AUTO, 2)
     tree = AUTO.ints([[1, 0, 0], [1, 1, 0], [1, 0, 1]], torch.bool)

@@ -40,7 +40,8 @@ def claim_out(tensors: Tensors) -> None:
     storage = out.untyped_storage().data_ptr()
     for name, x in tensors.items():
         if name != "out" and x.untyped_storage().data_ptr() == storage and _overlap(x, out):
-            raise ValueError(f"out shares memory with {name}, and inputs are never changed: give it its own tensor")
+            shown = name.removeprefix("new_")
+            raise ValueError(f"out shares memory with {shown}, and inputs are never changed: give it its own tensor")
     # Autograd cannot see a kernel write, and may have saved the old values.
     torch.autograd.graph.increment_version(out)
 

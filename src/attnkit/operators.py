@@ -70,10 +70,16 @@ def through_operator(
     if given is not None:
         if given.shape != out.shape or given.dtype != out.dtype or given.device != out.device:
             raise ValueError("out must have the output's shape, and q's dtype and device")
-        if any(given is get(name) for name in _TENSORS):
-            raise ValueError("out is one of the inputs, which are never changed: give it its own tensor")
+        refuse_input_as_out(arguments)
         out = given.copy_(out)
     return out, lse if return_lse else None
+
+
+def refuse_input_as_out(arguments: dict[str, Any]) -> None:
+    """A compiler's tensors have no addresses, so this is all of `dispatch.claim_out` that it can check."""
+    out = arguments.get("out")
+    if out is not None and any(isinstance(x, Tensor) and x is out for name, x in arguments.items() if name != "out"):
+        raise ValueError("out is one of the inputs, which are never changed: give it its own tensor")
 
 
 def _sparse(sparsity: Any) -> tuple[Any, ...]:

@@ -30,7 +30,7 @@ def even_offsets(x: Tensor) -> Tensor | None:
     batch, size = x.shape[:2]
     if size == 1:
         return None
-    if not x.is_cuda or recording() or torch._C._cuda_isCurrentStreamCapturing():
+    if recording() or type(x) is not Tensor or not x.is_cuda or torch._C._cuda_isCurrentStreamCapturing():
         return _even_offsets(batch, size, x.device)
     return _kept_offsets(batch, size, x.device, torch._C._cuda_getCurrentRawStream(x.get_device()))
 

@@ -109,7 +109,7 @@ def signature(arguments: dict[str, Any], dims: tuple[int, int] | None = None) ->
             key.append((name, x, kind))
         elif x > 0:
             key.append((name, power_of_two(x), kind))  # Each value would be a plan of its own.
-    if "page_table" in tensors:
+    if "page_table" in tensors and "v" in tensors:
         key.append(("aliased", tensors["k"].data_ptr() == tensors["v"].data_ptr(), bool))
     return tuple(key), tensors
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from . import dispatch, writing
 from .backend.base import Run
 from .forward_only import needs_grad, recording
+from .operators import refuse_input_as_out
 from .problem import Addressed, Result, Spec, Tensors
 from .selection import CACHES, signature
 
@@ -38,20 +39,23 @@ def dispatch_as(
 ) -> Any:
     """`dims` are those of q's and v's heads, if their shapes do not show them. `first` is as in `dispatch`."""
     known = None
-    if not recording():
+    tensors: Tensors = {}
+    if recording():
+        refuse_input_as_out(arguments)
+    else:
         try:
             key, tensors = signature(arguments, dims)
             known = None if needs_grad(tensors.values()) else _known(key, form, constants)
         except Exception:
             pass  # The long way has the message for a wrong argument.
+    if "out" in tensors:
+        dispatch.claim_out(tensors)
     if known:
-        if "out" in tensors:
-            dispatch.claim_out(tensors)
         if first is not None:
             first()
         out, lse = known[0](tensors)
     else:
-        out, lse = _long_way(*form(arguments, *constants), first, known, {} if known is None else tensors)
+        out, lse = _long_way(*form(arguments, *constants), first, known, tensors)
     return out if lse is None else (out, lse)
 
 

@@ -6,16 +6,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..api import attention, paged_arguments, paged_attention, varlen_attention
-from ..arguments import refuse_dropout
+from ..arguments import refuse_dropout, shown
 from ..cache import PagedKVCache
 from ..dispatch import dispatch
 from ..flash_style import flash_options
+from ..metadata import require
 from ..packing import Packing, check_lengths, even_offsets
 from ..shortcuts import Arguments, Finish, dispatch_as
 
@@ -128,13 +130,18 @@ def flash_attn_with_kvcache(
         if x is not None:
             check_lengths(name, x, batch, q.device)
     if block_table is None:
-        block_table = (torch.arange(batch, dtype=torch.int32, device=q.device) if rows is None else rows)[:, None]
+        block_table = _one_page_each(q) if rows is None else rows[:, None]
     if not isinstance(held, Tensor):
+        if isinstance(held, bool) or not isinstance(held, (Integral, torch.SymInt, type(None))):
+            raise TypeError(f"cache_seqlens must be an int, or a tensor with one for each sequence; got {shown(held)}")
         held = PagedKVCache(k_cache, v_cache).page_size * block_table.shape[-1] if held is None else held
         held = torch.full((batch,), held, dtype=torch.int32, device=q.device)
     if k is not None or cache_leftpad is not None:
         check_lengths("cache_seqlens", held, batch, q.device)
     if k is not None and rotary_cos is not None and rotary_sin is not None:
+        if q.is_cpu:  # On a GPU the look-up asserts this itself.
+            rule = f"must put the new tokens within the {len(rotary_cos)} positions of rotary_cos"
+            require("cache_seqlens", held, held + k.shape[1] <= len(rotary_cos), rule)
         tables = rotary_cos, rotary_sin, rotary_interleaved
         q, k = _rotated(q, held, bool(causal) or "window" in options, *tables), _rotated(k, held, True, *tables)
     lens = held if k is None else held + k.shape[1]
@@ -142,17 +149,25 @@ def flash_attn_with_kvcache(
         options.update(q=q, k=k_cache, v=v_cache, page_table=block_table, kv_lens=lens, cu_seqlens_q=even_offsets(q))
         return dispatch_as(_cached, options if k is None else {**options, "new_k": k, "new_v": v})
     cache = PagedKVCache(k_cache, v_cache)
+    if rows is None:
+        keys, values, stores = k_cache[:batch], v_cache[:batch], [(cache, block_table)]
+    else:
+        require("cache_batch_idx", rows, (rows >= 0) & (rows < cache.pages), f"must lie from 0 to {cache.pages - 1}")
+        keys, values = k_cache[rows], v_cache[rows]
+        stores = [(cache, block_table), (PagedKVCache(keys, values), _one_page_each(q))]
 
     def store() -> None:
         if k is not None and v is not None:
-            cache.append(k.flatten(0, 1), v.flatten(0, 1), block_table, lens)
+            for each, table in stores:
+                each.append(k.flatten(0, 1), v.flatten(0, 1), table, lens)
 
-    shown = torch.arange(cache.page_size, device=q.device) >= cache_leftpad[:, None, None, None]
-    options.update(kv_lens=lens, q_offset=lens - q.shape[1], mask=shown)
-    if rows is None:
-        return dispatch({"q": q, "k": k_cache[:batch], "v": v_cache[:batch], **options}, store)
-    store()
-    return attention(q, k_cache[rows], v_cache[rows], **options)
+    mask = torch.arange(cache.page_size, device=q.device) >= cache_leftpad[:, None, None, None]
+    options.update(q=q, k=keys, v=values, kv_lens=lens, q_offset=lens - q.shape[1], mask=mask)
+    return dispatch(options, store)
+
+
+def _one_page_each(q: Tensor) -> Tensor:
+    return torch.arange(q.shape[0], dtype=torch.int32, device=q.device)[:, None]
 
 
 def _cached(given: Arguments) -> tuple[Arguments, Finish]:

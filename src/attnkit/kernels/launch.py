@@ -76,6 +76,21 @@ Compiler = Callable[[tuple[Any, ...], GPUTarget, dict[str, Any]], Any]
 """Takes `ASTSource`'s arguments, the target and the options."""
 
 
+_PARSING = threading.RLock()
+"""Some releases of Python 3.11 and 3.12 fail when two threads parse source. That holds the GIL in any case."""
+
+
+def compile_source(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Any:
+    make_ir = source.make_ir
+
+    def alone(*arguments: Any) -> Any:
+        with _PARSING:
+            return make_ir(*arguments)
+
+    source.make_ir = alone
+    return triton.compile(source, target, options)
+
+
 @dataclass(frozen=True)
 class Compiling:
     """The ordinary compiler, for Triton's or Gluon's kind of source."""
@@ -83,7 +98,7 @@ class Compiling:
     kind: type = ASTSource
 
     def __call__(self, source: tuple[Any, ...], target: GPUTarget, options: dict[str, Any]) -> Any:
-        return triton.compile(self.kind(*source), target, options)
+        return compile_source(self.kind(*source), target, options)
 
 
 TRITON = Compiling()
@@ -238,7 +253,8 @@ def keyed(function: Any) -> Any:
     if isinstance(function, JITCallable) and function.hash is None:
         for name in _globals(function.fn.__code__):
             keyed(function.fn.__globals__.get(name))
-        hash(function)
+        with _PARSING:
+            hash(function)
     return function
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..api import paged_arguments
+from ..arguments import check_precision
 from ..cache import PagedKVCache
 from ..checks import MAX_DIM, check_names
 from ..metadata import require
@@ -43,6 +44,7 @@ class _Layer(torch.nn.Module):
                 f"heads must be a multiple of kv_heads, and dims at most {MAX_DIM}; got {self.extra_repr()}"
             )
         check_names(options)
+        check_precision(dict(options))
         self.options = {name: x for name, x in options.items() if not isinstance(x, Tensor)}
         self._held = tuple(name for name in options if name not in self.options)
         for name, x in options.items():

@@ -19,14 +19,14 @@ ALL = slice(None)
 
 def wrapped(call: Call, attend: Attend, copied: list[str]) -> Run:
     """Gives a contiguous output and LSE."""
-    attend = _on_its_device(call.problem.q.device, attend)
+    attend, wanted = _on_its_device(call.problem.q.device, attend), call.lse
     attend = _as_packed(call, attend) if call.ragged else _within_band(call, attend)
 
     def run(tensors: Tensors) -> Result:
         if copied:
             tensors = tensors | {x: tensors[x].clone(memory_format=torch.contiguous_format) for x in copied}
         out, lse = attend(tensors["q"], tensors["k"], tensors["v"], tensors)
-        return out.contiguous(), None if lse is None else lse.contiguous()
+        return out.contiguous(), lse.contiguous() if wanted and lse is not None else None
 
     return run
 
