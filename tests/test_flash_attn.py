@@ -45,11 +45,11 @@ def test_packed_queries_over_a_block_table():
 
 
 @pytest.mark.parametrize("new", [0, 1, 3])
-@pytest.mark.parametrize("kind", ["rows", "cache_batch_idx", "block_table", "cache_leftpad"])
+@pytest.mark.parametrize("kind", ["rows", "cache_batch_idx", "block_table", "cache_leftpad", "cache_batch_idx cache_leftpad"])
 def test_a_cache_takes_the_new_tokens_and_keeps_the_rest(kind, new):
     (q, k, v), (_, *caches) = RUN.dense(new or 2, new, 2, **SHAPE), RUN.dense(1, 16, 4, **SHAPE)
     given = {"cache_batch_idx": [3, 1], "block_table": [[2, 0], [3, 1]], "cache_leftpad": [2, 0]}
-    given = {kind: RUN.ints(given[kind])} if kind in given else {}
+    given = {name: RUN.ints(x) for name, x in given.items() if name in kind}
     table = given.get("block_table", given.get("cache_batch_idx", RUN.ints([0, 1]))[:, None])
     held, want = RUN.ints([15 if kind == "block_table" else 9, 2]), [x.clone() for x in caches]
     for b, n in ((b, n) for b in range(2) for n in range(new)):
@@ -59,8 +59,8 @@ def test_a_cache_takes_the_new_tokens_and_keeps_the_rest(kind, new):
     out, lse = fa.flash_attn_with_kvcache(q, *caches, *(k, v)[: 2 * bool(new)], cache_seqlens=held, **keywords)
     assert all(map(torch.equal, caches, want))
     options = {"causal": True, "window": (9, 0), "variant": OURS["variant"], "kv_lens": held + new}
-    if kind == "cache_leftpad":
-        options["mask"] = torch.arange(16, device=RUN.device) >= given[kind][:, None, None, None]
+    if "cache_leftpad" in given:
+        options["mask"] = torch.arange(16, device=RUN.device) >= given["cache_leftpad"][:, None, None, None]
     assert_right(out, lse, q, *(x[table].flatten(1, 2) for x in want), **options)
 
 

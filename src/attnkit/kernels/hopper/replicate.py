@@ -1,9 +1,8 @@
 """Runs one copy of the consumer's code on several warpgroups.
 
-Gluon gives each warpgroup that keeps its own pace a partition, and each partition its own code. Two or
-three copies overflow the SM's instruction cache, which then sets the speed of short sequences, and they
-take that much longer to compile. So the kernel is compiled with one consumer, in threads 0-127, and the
-producers in 128-255. More warpgroups are launched behind those, and its PTX tells each that it is the first.
+Gluon gives each warpgroup that keeps its own pace its own code. More copies overflow the SM's instruction cache,
+which then sets the speed of short sequences, and are slow to compile. So the kernel has one consumer, in threads
+0-127, and producers in 128-255. More warpgroups are launched behind those, and its PTX tells each that it is the first.
 
 That is sound while a consumer touches only shared memory that it picks by `consumer_index`. Triton's own
 scratch memory would be common to all, so a consumer must not reduce or move data across its warps.
@@ -24,6 +23,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from ..launch import compile_source
 from .config import Config
 
 FIRST_GROUP_BARRIER = gl.constexpr(4)
@@ -97,4 +97,4 @@ class Replicating:
         registers = 65536 // self.config.threads // 8 * 8
         with _HOOK_LOCK, triton.knobs.runtime.scope():
             triton.knobs.runtime.add_stages_inspection_hook = hook
-            return triton.compile(_Source(*source), target, {**options, "num_warps": 4, "maxnreg": registers})
+            return compile_source(_Source(*source), target, {**options, "num_warps": 4, "maxnreg": registers})
