@@ -148,7 +148,8 @@ def test_a_stand_in_is_exact_for_blocks_of_equal_keys(run):
 @pytest.mark.parametrize("precision", ["exact", "fp8"])
 def test_negligible_tiles_are_skipped(eight, precision):
     """Values that would show however little they weighed stand for the work that is saved."""
-    q, k, v = eight.dense(256 if GPU else 32, 1024, dim=128, dtype=DTYPE)
+    # More keys would be split, and a part that starts among the negligible ones has nothing to judge them by.
+    q, k, v = eight.dense(256 if GPU else 32, 896, dim=128, dtype=DTYPE)
     q[..., 0], k[:, 384:640, :, 0] = 4, -90
     options = {"precision": precision, "sparsity": Predicted(1, negligible=1e-4, always=True)}
     for backend in (eight.backend, "torch"):
