@@ -45,7 +45,9 @@ def test_packed_queries_over_a_block_table():
 
 
 @pytest.mark.parametrize("new", [0, 1, 3])
-@pytest.mark.parametrize("kind", ["rows", "cache_batch_idx", "block_table", "cache_leftpad", "cache_batch_idx cache_leftpad"])
+@pytest.mark.parametrize(
+    "kind", ["rows", "cache_batch_idx", "block_table", "cache_leftpad", "cache_batch_idx cache_leftpad"]
+)
 def test_a_cache_takes_the_new_tokens_and_keeps_the_rest(kind, new):
     (q, k, v), (_, *caches) = RUN.dense(new or 2, new, 2, **SHAPE), RUN.dense(1, 16, 4, **SHAPE)
     given = {"cache_batch_idx": [3, 1], "block_table": [[2, 0], [3, 1]], "cache_leftpad": [2, 0]}

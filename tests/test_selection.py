@@ -77,6 +77,15 @@ def test_choices_for_a_paged_call(monkeypatch, card, dtypes, backend):
     assert choice(monkeypatch, card, (4, 16, 576), pages, dtypes[0], **paged).backend == backend
 
 
+@pytest.mark.parametrize(("tokens", "backend"), [(256, "triton"), (512, "hopper")])
+def test_a_small_paged_step_has_no_kernel_for_long_prefill(monkeypatch, tokens, backend):
+    device = torch.device("cuda", 0)
+    pages, table = Spec.new((9, 16, 8, 128), torch.bfloat16, device), Spec.new((4, 2), torch.int32, device)
+    paged = {"v": pages, "page_table": table, "kv_lens": table.arranged(0), "aliased": False}
+    offsets = Spec.new((5,), torch.int32, device)
+    assert choice(monkeypatch, H100, (tokens, 32, 128), pages, cu_seqlens_q=offsets, **paged).backend == backend
+
+
 LONG = (2, 8192, 8, 128)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ..hardware import hardware, usable
 from ..kernels.hopper.config import LEAST_ROWS, MAX_DIM, PERMUTES_V, configure, lists_too_large, unreachable
+from ..kernels.paged.rates import PREFILL_RATE, WIDE_RATE
 from ..problem import Problem
 from .base import Run, too_long
 from .compiled import Compiled
@@ -49,8 +50,14 @@ class Hopper(Compiled):
         return None
 
     def defers(self, problem: Problem) -> str | None:
-        if problem.paged or problem.invariant:
+        if problem.invariant:
             return None
+        if problem.paged:
+            # Its prefill kernel is one more launch, and does not split keys as the portable one for wide jobs does.
+            tiles = problem.q.shape[1] * problem.q.shape[2] / LEAST_ROWS
+            idle = tiles * PREFILL_RATE < usable(problem.q.device).processors * WIDE_RATE
+            prefills = "cu_seqlens_q" in problem.specs and not problem.latent
+            return "the step has too few tokens to repay its prefill kernel" if prefills and idle else None
         q_len, _ = problem.mean_lengths
         rows = LEAST_ROWS if problem.packed or q_len <= MIN_FILL * LEAST_ROWS else configure(problem).rows
         if q_len <= MIN_FILL * rows:

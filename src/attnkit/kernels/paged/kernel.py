@@ -30,13 +30,12 @@ from .config import PROBES, RECORD_WORDS, STAGED_KEYS, Queue, Tile, layout, shri
 from .jobs import LONG, NARROW, WIDE, Line, Request, Step
 from .planner import Prefill, planner_kernel
 from .prefixes import prefixes_kernel
+from .rates import DECODE_RATE, PREFILL_RATE, WIDE_RATE
 from .rows import Tensors
 from .staging import staging_kernel
 
 JOINED_AT_ONCE = 1024
 """Partial sums that a program of `finish` holds."""
-PREFILL_RATE, DECODE_RATE, WIDE_RATE = 4.6e12, 37e9, 2.6e12
-"""What one processor of an H100 does in a second: FLOP of long prefill, bytes of narrow jobs, FLOP of wide ones."""
 
 
 class Long(NamedTuple):
