@@ -23,8 +23,8 @@ from .softmax import Running, finite
 from .spans import Span, bias_and_mask, cut, own_scorer
 
 BLOCK_KEYS = 128
-HELD, HELD_ON_HOST = 1 << 25, 1 << 20
-"""Elements of K, or scores, that are held at once: on the host, few enough to stay in its cache."""
+HELD, HELD_ON_HOST = 1 << 25, 1 << 19
+"""Elements of K, or scores, that are held at once: on the host, few enough to stay in its cache and its heap."""
 
 
 def as_bits(x: Tensor) -> Tensor:
