@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 import triton
+from triton.runtime.jit import JITCallable
 
 from attnkit import Variant, sparse, variants
 from attnkit.backend.passes import between, with_lse
@@ -20,6 +21,7 @@ from attnkit.checks import describe
 from attnkit.hardware import Hardware
 from attnkit.hooks.tape import table_name
 from attnkit.kernels.hooks import vectors
+from attnkit.kernels.launch import _PARSING
 from attnkit.kernels.portable.pooling import pooling
 from attnkit.problem import Spec
 from attnkit.variant import recorded
@@ -205,8 +207,14 @@ def builder(family, card):
     return program
 
 
+def parse_in_turn(function, parse=JITCallable.parse):
+    assert _PARSING._is_owned(), "Python 3.11.7, for one, raises SystemError when two threads parse at once"
+    return parse(function)
+
+
 def main(family, card, half=None):
     """`half` is 0 or 1, for every other problem."""
+    JITCallable.parse = parse_in_turn
     program = builder(family, CARDS[card])
     for name, each in list(PROBLEMS[family].items())[int(half or 0) :: 2 if half else 1]:
         if each.precision == "fp8" and not CARDS[card].has_fp8:

@@ -225,4 +225,4 @@ def _jitted(text: str) -> Any:
     exec(compile(text, file, "exec"), names)
     for helper in vars(maths).values():
         keyed(helper)
-    return triton.jit(names[name])
+    return keyed(triton.jit(names[name]))
