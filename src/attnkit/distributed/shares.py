@@ -81,7 +81,6 @@ class Side(NamedTuple):
 
     held: Shares
     computed: Shares
-    total: int
 
 
 def side(
@@ -100,4 +99,4 @@ def side(
         return total if end == total else min((end + grain // 2) // grain * grain, total)
 
     work = {stop: _in_order(range(rounded(x.start), rounded(x.stop)) for x in spans) for stop, spans in at_stop.items()}
-    return Side(held, tuple(Share(work[stop], heads[stops[:i].count(stop)]) for i, stop in enumerate(stops)), total)
+    return Side(held, tuple(Share(work[stop], heads[stops[:i].count(stop)]) for i, stop in enumerate(stops)))
