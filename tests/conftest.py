@@ -15,7 +15,7 @@ from harness import Runner  # noqa: E402
 from ranks import Ranks  # noqa: E402
 from stand_ins import put_in_place  # noqa: E402
 
-from attnkit import dispatch, operators, registry, shortcuts  # noqa: E402
+from attnkit import dispatch, operators, recalling, registry  # noqa: E402
 from attnkit.backend import BACKENDS  # noqa: E402
 from attnkit.selection import forget_plans  # noqa: E402
 
@@ -133,20 +133,22 @@ def eager_to_share(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of each call that reaches attnkit, compiled or not. A model that bypasses it leaves this short."""
-    seen, look_up, shortcut = [], dispatch.look_up, shortcuts._shortcut
+    seen, look_up, known = [], dispatch.look_up, recalling._known
 
-    def counted(*parts):
-        run, arguments = shortcut(*parts), seen[-1]
-        return lambda tensors: (
-            seen.append(arguments | {name: tensors[name] for name in {"bias"} & tensors.keys()}) or run(tensors)
-        )
+    def counting(given, run, *rest):
+        def counted(tensors):
+            seen.append(arguments | {name: tensors[name] for name in {"bias"} & tensors.keys()})
+            return run(tensors)
+
+        arguments = seen[-1] if "q" in given else None
+        return known(given, counted if arguments else run, *rest)
 
     for module in (dispatch, operators):
         monkeypatch.setattr(module, "look_up", lambda plan, given: seen.append(given) or look_up(plan, given))
-    monkeypatch.setattr(shortcuts, "_shortcut", counted)
-    shortcuts._known.cache_clear()
+    monkeypatch.setattr(recalling, "_known", counting)
+    recalling._alike.cache_clear()
     yield seen
-    shortcuts._known.cache_clear()
+    recalling._alike.cache_clear()
 
 
 @pytest.fixture(scope="session")

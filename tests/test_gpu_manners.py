@@ -4,6 +4,8 @@ import contextlib
 import os
 import subprocess
 import sys
+import types
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -134,26 +136,26 @@ def test_tensors_on_a_device_that_is_not_current(gpu):
 def test_launches_use_the_tensors_device_and_restore_the_current_one(monkeypatch, fails):
     """A mock of two GPUs, for machines that lack them."""
     pytest.importorskip("triton")
-    from attnkit.kernels.program import Program
+    from attnkit.kernels import driver, starting
 
-    current, seen = [0], []
+    current, seen, stream = [0], [], types.SimpleNamespace()
 
     def exchange(device):
         current.append(device)
         return current[-2]
 
-    def launch(tensors, stream):
-        seen.append((current[-1], stream))
+    def launch():
+        seen.append((current[-1], stream.value))
         if fails:
             raise RuntimeError("launch failed")
 
     for name in ("_cuda_exchangeDevice", "_cuda_maybeExchangeDevice"):
         monkeypatch.setattr(torch._C, name, exchange, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: f"stream of {device}", raising=False)
-    program = Program(torch.device("cuda", 1), [], {})
-    program._start = launch
+    monkeypatch.setattr(starting, "_start", lambda *_: (launch, stream))
+    start = starting.starter([driver.Kernel(0, 1, 32, 0, False, array("Q"), (), ())], ["q"], {}, (), 1, False)
     with pytest.raises(RuntimeError) if fails else contextlib.nullcontext():
-        program({})
+        start(0)
     assert seen == [(1, "stream of 1")] and current[-1] == 0
 
 

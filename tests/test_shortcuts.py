@@ -18,8 +18,8 @@ RUN = Runner("triton", "cuda" if GPU else "cpu", "triton")
 @pytest.fixture(autouse=True)
 def long_ways(monkeypatch):
     pytest.importorskip("triton")
-    taken, long_way = [], shortcuts._long_way
-    monkeypatch.setattr(shortcuts, "_long_way", lambda *given: taken.append(given) or long_way(*given))
+    taken, long_way = [], shortcuts._first_time
+    monkeypatch.setattr(shortcuts, "_first_time", lambda *given: taken.append(given) or long_way(*given))
     attnkit.selection.forget_plans()
     with attnkit.use_backend("triton"):
         yield taken

@@ -173,11 +173,12 @@ def paged_arguments(
     if not isinstance(page_table, Tensor):
         raise TypeError(f"page_table must be a torch.Tensor; got {type(page_table).__name__}")
     if isinstance(plan, Plan):
-        options.update(plan=plan.tables, plan_terms=plan.terms)
+        options["plan"], options["plan_terms"] = plan.tables, plan.terms
     elif plan is not None:
         raise TypeError(f"plan must come from attnkit.plan; got {type(plan).__name__}")
-    options.update(q=q, k=cache.key, v=cache.value, k_scale=cache.k_scale, v_scale=cache.v_scale)
-    options.update(page_table=page_table, kv_lens=kv_lens, cu_seqlens_q=cu_seqlens_q, draft_mask=draft_mask)
+    options["q"], options["k"], options["v"] = q, cache.key, cache.value
+    options["k_scale"], options["v_scale"], options["page_table"] = cache.k_scale, cache.v_scale, page_table
+    options["kv_lens"], options["cu_seqlens_q"], options["draft_mask"] = kv_lens, cu_seqlens_q, draft_mask
     return options
 
 

@@ -14,9 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from .arguments import check_flag, check_precision, wrong_sparsity, wrong_variant
 from .backend import BACKENDS
+from .claiming import refuse_input_as_out
 from .forward_only import forward_only, needs_grad
 from .hooks.tape import Tape, table_name
 from .problem import Result
+from .recalling import recall, remember
 from .selection import look_up, plan
 from .sparsity import Blocks, Predicted
 from .variant import Variant, recorded
@@ -75,13 +77,6 @@ def through_operator(
     return out, lse if return_lse else None
 
 
-def refuse_input_as_out(arguments: dict[str, Any]) -> None:
-    """A compiler's tensors have no addresses, so this is all of `dispatch.claim_out` that it can check."""
-    out = arguments.get("out")
-    if out is not None and any(isinstance(x, Tensor) and x is out for name, x in arguments.items() if name != "out"):
-        raise ValueError("out is one of the inputs, which are never changed: give it its own tensor")
-
-
 def _sparse(sparsity: Any) -> tuple[Any, ...]:
     if sparsity is None:
         return None, None, None
@@ -120,10 +115,16 @@ def arguments_of(operands: tuple[Any, ...]) -> dict[str, Any]:
 
 @torch.library.custom_op("attnkit::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)")
 def attention_operator(*operands: Any) -> tuple[Tensor, Tensor]:
-    run, tensors = look_up(plan, arguments_of(operands))
+    arguments = arguments_of(operands)
     with torch.no_grad():
-        out, lse = run(tensors)
+        out, lse = recall(arguments) or _first_time(arguments)
     return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _first_time(arguments: dict[str, Any]) -> Result:
+    run, tensors = look_up(plan, arguments)
+    remember(arguments, run)
+    return run(tensors)
 
 
 def shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -158,7 +159,8 @@ def _choose(*operands: Any) -> tuple[Tensor, Tensor]:
 @functools.lru_cache(maxsize=1024)
 def _parsed(text: str) -> tuple[dict[str, Any], list[str]]:
     """The arguments that are no tensors, and the names of the others in their order."""
-    arguments = {name: x for name, x in arguments_of(json.loads(text)).items() if x is not None}
+    given = arguments_of(json.loads(text)).items()
+    arguments: dict[str, Any] = {name: tuple(x) if type(x) is list else x for name, x in given if x is not None}
     names = sorted(
         (name for name, x in arguments.items() if type(x) is dict), key=lambda name: arguments[name]["tensor"]
     )
@@ -170,8 +172,7 @@ def _fixed(given: list[Tensor], text: str) -> Tensor:
     arguments, names = _parsed(text)
     arguments = arguments.copy()
     arguments.update(zip(names, given, strict=True))
-    run, tensors = look_up(plan, arguments)
-    return run(tensors)[0]
+    return (recall(arguments) or _first_time(arguments))[0]
 
 
 @torch.library.register_fake("attnkit::fixed")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,7 +79,16 @@ class Spec(NamedTuple):
 class Addressed:
     """A run that reads nothing of a tensor but its address: shapes and strides are its plan's."""
 
+    reads: tuple[str, ...] = ()
+    """The tensors that it does not allocate."""
+    at: Callable[..., Tensors] | None = None
+    """On a GPU, runs it on their addresses, and returns what it has allocated."""
+
     def __call__(self, tensors: Tensors) -> Result:
+        raise NotImplementedError
+
+    def after(self, other: Addressed, names: dict[str, str]) -> Addressed:
+        """One run that does both. The other allocates nothing, and its tensors get these new names."""
         raise NotImplementedError
 
     def returning(self, out: Spec) -> Addressed:

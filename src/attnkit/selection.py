@@ -83,17 +83,11 @@ def choose(problem: Problem) -> Explanation:
     return Explanation(chosen.name, rejected, precision, (*notes, *problem.notes))
 
 
-def signature(arguments: dict[str, Any], dims: tuple[int, int] | None = None) -> tuple[tuple[Any, ...], Tensors]:
-    """All that a plan depends on, and the tensors that it will be given. This runs on every call.
-
-    `dims` are those of q's and v's heads, if their shapes do not show them.
-    """
+def signature(arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
+    """All that a plan depends on, and the tensors that it will be given."""
     key: list[Any] = []
     tensors = {}
-    if "variant" in arguments and isinstance(arguments["variant"], Variant):
-        arguments = _with_tape(arguments, dims)
-    if "sparsity" in arguments and isinstance(arguments["sparsity"], (Blocks, Predicted)):
-        arguments = {**arguments, "sparsity": None, **arguments["sparsity"].arguments}
+    arguments = expanded(arguments)
     if (backend := current.get()) != "auto" and arguments.get("backend") in (None, "auto"):
         arguments = {**arguments, "backend": backend}
     for name, x in arguments.items():
@@ -112,6 +106,18 @@ def signature(arguments: dict[str, Any], dims: tuple[int, int] | None = None) ->
     if "page_table" in tensors and "v" in tensors:
         key.append(("aliased", tensors["k"].data_ptr() == tensors["v"].data_ptr(), bool))
     return tuple(key), tensors
+
+
+def expanded(arguments: dict[str, Any], dims: tuple[int, int] | None = None) -> dict[str, Any]:
+    """With a variant's tape and tensors in its place, and likewise a sparsity's. This runs on every call.
+
+    `dims` are those of q's and v's heads, if their shapes do not show them.
+    """
+    if "variant" in arguments and isinstance(arguments["variant"], Variant):
+        arguments = _with_tape(arguments, dims)
+    if "sparsity" in arguments and isinstance(arguments["sparsity"], (Blocks, Predicted)):
+        arguments = {**arguments, "sparsity": None, **arguments["sparsity"].arguments}
+    return arguments
 
 
 def _with_tape(arguments: dict[str, Any], dims: tuple[int, int] | None) -> dict[str, Any]:

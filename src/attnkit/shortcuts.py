@@ -10,15 +10,14 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import dispatch, writing
-from .backend.base import Run
+from .claiming import claim_out, refuse_input_as_out
 from .forward_only import needs_grad, recording
-from .operators import refuse_input_as_out
-from .problem import Addressed, Result, Spec, Tensors
-from .selection import CACHES, signature
+from .problem import Addressed, Result, Spec
+from .recalling import recall, remember
+from .selection import expanded, signature
 
 Arguments = dict[str, Any]
 Finish = Callable[[Tensor, Tensor | None], Result]
@@ -38,48 +37,41 @@ def dispatch_as(
     first: Callable[[], None] | None = None,
 ) -> Any:
     """`dims` are those of q's and v's heads, if their shapes do not show them. `first` is as in `dispatch`."""
-    known = None
-    tensors: Tensors = {}
     if recording():
         refuse_input_as_out(arguments)
+        out, lse = _long_way(*form(arguments, *constants), first)
     else:
-        try:
-            key, tensors = signature(arguments, dims)
-            known = None if needs_grad(tensors.values()) else _known(key, form, constants)
-        except Exception:
-            pass  # The long way has the message for a wrong argument.
-    if "out" in tensors:
-        dispatch.claim_out(tensors)
-    if known:
-        if first is not None:
-            first()
-        out, lse = known[0](tensors)
-    else:
-        out, lse = _long_way(*form(arguments, *constants), first, known, tensors)
+        kind, flat = (form, constants), expanded(arguments, dims)
+        out, lse = recall(flat, first, kind) or _first_time(*form(arguments, *constants), first, flat, kind)
     return out if lse is None else (out, lse)
 
 
-@functools.lru_cache(maxsize=1024)
-def _known(*call: Hashable) -> list[Run]:
-    """Room for its shortcut."""
-    return []
-
-
-CACHES.append(_known)
-
-
-def _long_way(
-    arguments: Arguments, finish: Finish, first: Callable[[], None] | None, known: list[Run] | None, given: Tensors
-) -> Result:
+def _apart(arguments: Arguments) -> tuple[Arguments, list[Any] | None]:
+    """The arguments of attention, and those of `writing.write` if there are new tokens."""
     stored = [arguments.get(_STORED.get(name, name)) for name in writing.NAMES] if "new_k" in arguments else None
-    own = {name: x for name, x in arguments.items() if name not in ("new_k", "new_v")}
-    if stored:
-        first = functools.partial(writing.write, *stored)
-    if known is None:
-        found = dispatch.dispatch(own, first)
-        return finish(*found) if isinstance(found, tuple) else finish(found, None)
+    return {name: x for name, x in arguments.items() if name not in ("new_k", "new_v")}, stored
+
+
+def _long_way(arguments: Arguments, finish: Finish, first: Callable[[], None] | None) -> Result:
+    own, stored = _apart(arguments)
+    found = dispatch.dispatch(own, functools.partial(writing.write, *stored) if stored else first)
+    return finish(*found) if isinstance(found, tuple) else finish(found, None)
+
+
+def _first_time(
+    arguments: Arguments, finish: Finish, first: Callable[[], None] | None, flat: Arguments, kind: Hashable
+) -> Result:
+    """`arguments` are what the form has made of `flat`."""
+    given = signature(flat)[1]
+    if "out" in given:
+        claim_out(given)
+    if needs_grad(given.values()):
+        return _long_way(arguments, finish, first)
+    own, stored = _apart(arguments)
     run, tensors = dispatch.planned(own)
-    if first is not None:
+    if stored:
+        writing.write(*stored)
+    elif first is not None:
         first()
     taken = tensors | {name: arguments[name] for name in ("new_k", "new_v") if arguments.get(name) is not None}
     out, lse = run(tensors)
@@ -90,18 +82,6 @@ def _long_way(
     store = stored and writing.planned(*stored)[0]
     viewed = all(name in given and x.data_ptr() == given[name].data_ptr() for name, x in taken.items())
     if viewed and (not store or isinstance(store, Addressed)):
-        known[:] = [_shortcut(run if "out" in given else run.returning(Spec.of(result[0])), store, list(taken))]
+        run = run if "out" in given else run.returning(Spec.of(result[0]))
+        remember(flat, run.after(store, _STORED) if store else run, kind, writes=bool(store))
     return result
-
-
-def _shortcut(run: Run, store: Any, taken: list[str]) -> Run:
-    if not store:
-        return run
-    names = [(name, ours) for name in writing.NAMES if (ours := _STORED.get(name, name)) in taken]
-
-    def store_and_run(tensors: Tensors) -> Result:
-        store({name: tensors[ours] for name, ours in names})
-        torch.autograd.graph.increment_version((tensors["k"], tensors["v"]))
-        return run(tensors)
-
-    return store_and_run

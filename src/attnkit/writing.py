@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from .checks import FLOATS, INTEGERS, overlaps_itself
-from .forward_only import recording
+from .forward_only import needs_grad, recording
 from .hardware import hardware
 from .kernels.eager.pages import scatter
 from .metadata import offsets_rule, require
 from .problem import FP8, Spec, Tensors, starts
+from .recalling import recall, remember
 from .selection import signature
 
 NAMES = ("key", "value", "k_scale", "v_scale", "k", "v", "slots", "page_table", "kv_lens", "cu_seqlens")
@@ -41,9 +42,14 @@ def _write(
     kv_lens: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> None:
-    run, tensors = planned(key, value, k_scale, v_scale, k, v, slots, page_table, kv_lens, cu_seqlens)
-    run(tensors)
-    torch.autograd.graph.increment_version((key, value))
+    given = key, value, k_scale, v_scale, k, v, slots, page_table, kv_lens, cu_seqlens
+    arguments = dict(zip(NAMES, given, strict=True))
+    if recall(arguments, tokens="k") is None:
+        run, tensors = planned(*given)
+        if not needs_grad(tensors.values()):
+            remember(arguments, run, tokens="k", cache=("key", "value"), writes=True)
+        run(tensors)
+        torch.autograd.graph.increment_version((key, value))
 
 
 def planned(*given: Any) -> tuple[Any, Tensors]:
@@ -127,13 +133,14 @@ def _last_slots(tensors: Tensors, pages: int, size: int) -> Tensor:
 
 
 @torch.no_grad()
-def _with_torch(tensors: Tensors) -> None:
+def _with_torch(tensors: Tensors) -> tuple[None, None]:
     pages, size, _, _ = tensors["key"].shape
     slots = tensors["slots"] if "slots" in tensors else _last_slots(tensors, pages, size)
     require("slots", slots, (slots >= -1) & (slots < pages * size), f"must be -1, or lie from 0 to {pages * size - 1}")
     for name, store in (("k", "key"), ("v", "value")):
         if name in tensors and len(slots) and pages:
             scatter(tensors[store], tensors[name], slots, tensors.get(f"{name}_scale"))
+    return None, None
 
 
 _operator = torch.library.custom_op("attnkit::write", _write, mutates_args=("key", "value"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import check_flag
-from ..dispatch import claim_out
+from ..claiming import claim_out
 from ..forward_only import without_gradients
 from ..hooks.lowering import NO_HOOKS
 from ..hooks.placing import Part

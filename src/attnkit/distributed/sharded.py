@@ -12,7 +12,7 @@ from torch import Tensor
 from ..api import longest_hint
 from ..arguments import check_flag, shown
 from ..checks import check_names
-from ..dispatch import claim_out
+from ..claiming import claim_out
 from ..forward_only import without_gradients
 from ..metadata import check_metadata
 from ..problem import Result, Tensors

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api import attention, paged_arguments, paged_attention, varlen_attention
+from ..api import attention, paged_arguments, varlen_attention
 from ..arguments import refuse_dropout, shown
 from ..cache import PagedKVCache
 from ..dispatch import dispatch
@@ -68,9 +68,14 @@ def flash_attn_varlen_func(
     if block_table is None:
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options)
     else:
-        lens = cu_seqlens_k.diff()
-        result = paged_attention(q, PagedKVCache(k, v), block_table, lens, cu_seqlens_q=cu_seqlens_q, **options)
+        options.update(q=q, k=k, v=v, page_table=block_table, kv_lens=cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q)
+        result = dispatch_as(_paged, options)
     return (*result, None) if return_attn_probs else result
+
+
+def _paged(given: Arguments) -> tuple[Arguments, Finish]:
+    options = dict(given)
+    return paged_arguments(cache=PagedKVCache(options.pop("k"), options.pop("v")), **options), lambda *result: result
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from ..problem import Addressed, Spec, Tensors
-from .driver import Starter
+from . import graphs
+from .driver import Kernel
 from .launch import Launch
+from .starting import starter
 
 T = TypeVar("T")
 _done: set[int] = set()
+LEAST = 2
 
 
 def _each(step: Callable[[Launch], T], launches: list[Launch]) -> list[T]:
@@ -48,7 +50,6 @@ class Program(Addressed):
     ) -> None:
         self.launches, self.buffers, self.spares = launches, buffers, list(spares)
         self._device, self._zeroed = device.index, tuple(zeroed)
-        self._buffers = {name: (x.shape, x.strides, x.dtype) for name, x in buffers.items()}
 
     def misfits(self) -> list[Launch]:
         """The kernels that need more shared memory than the card has, which only the compiler knows."""
@@ -61,40 +62,41 @@ class Program(Addressed):
             with torch.cuda.device(self._device):
                 for launch in self.launches + self.spares:
                     launch.load(self._device)
-            self._start = Starter([launch.kernel for launch in self.launches])
+            self._bind([launch.kernel for launch in self.launches])
+        return self
+
+    def _bind(self, kernels: list[Kernel]) -> Program:
+        assert self._device is not None
+        names = dict.fromkeys(name for kernel in kernels for name in kernel.names)
+        self._kernels, self.reads = kernels, tuple(name for name in names if name not in self.buffers)
+        bundles = sum(kernel.programs > 0 for kernel in kernels) >= LEAST and graphs.quick()
+        self.at = starter(kernels, self.reads, self.buffers, self._zeroed, self._device, bundles)
         return self
 
     def with_launches(self, launches: list[Launch]) -> Program:
         twin = copy.copy(self)
-        twin.launches, twin._start = launches, Starter([launch.kernel for launch in launches])
-        return twin
+        twin.launches = launches
+        return twin._bind([launch.kernel for launch in launches])
+
+    def after(self, other: Addressed, names: dict[str, str]) -> Program:
+        assert isinstance(other, Program)
+        return copy.copy(self)._bind([*(kernel.renamed(names) for kernel in other._kernels), *self._kernels])
 
     def returning(self, out: Spec) -> Program:
         twin = copy.copy(self)
-        twin._buffers = self._buffers | {"out": (out.shape, out.strides, out.dtype)}
-        return twin
+        twin.buffers = self.buffers | {"out": out}
+        return twin if self._device is None else twin._bind(self._kernels)
 
     def __call__(self, tensors: Tensors) -> Any:
-        """Returns the tensors `out` and `lse`, if it has them."""
-        # These are the calls that torch's compiled code makes. Their public forms take three times as long.
-        device = self._device
-        if device is None:
+        """Adds its buffers to the tensors. Returns `out` and `lse`, if there are those."""
+        if self.at is None:
             self._interpret(tensors)
-            return tensors.get("out"), tensors.get("lse")
-        previous = torch._C._cuda_exchangeDevice(device)
-        try:
-            for name, layout in self._buffers.items():
-                tensors[name] = _empty_strided_cuda(*layout)
-            for name in self._zeroed:
-                tensors[name].zero_()
-            self._start(tensors, torch._C._cuda_getCurrentRawStream(device))
-        finally:
-            if previous != device:
-                torch._C._cuda_maybeExchangeDevice(previous)
+        else:
+            tensors.update(self.at(*[tensors[name].data_ptr() for name in self.reads]))
         return tensors.get("out"), tensors.get("lse")
 
     def _interpret(self, tensors: Tensors) -> None:
-        for name, (shape, strides, dtype) in self._buffers.items():
-            tensors[name] = torch.empty_strided(shape, strides, dtype=dtype)
+        for name, spec in self.buffers.items():
+            tensors[name] = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype)
         for launch in self.launches:
             launch.interpret(tensors)
