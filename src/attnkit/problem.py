@@ -88,7 +88,7 @@ class Addressed:
         raise NotImplementedError
 
     def after(self, other: Addressed, names: dict[str, str]) -> Addressed:
-        """One run that does both. The other allocates nothing, and its tensors get these new names."""
+        """One run on a GPU that does both. The tensors that the other reads get these new names."""
         raise NotImplementedError
 
     def returning(self, out: Spec) -> Addressed:

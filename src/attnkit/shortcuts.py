@@ -15,6 +15,7 @@ from torch import Tensor
 from . import dispatch, writing
 from .claiming import claim_out, refuse_input_as_out
 from .forward_only import needs_grad, recording
+from .hardware import usable
 from .problem import Addressed, Result, Spec
 from .recalling import recall, remember
 from .selection import expanded, signature
@@ -23,7 +24,8 @@ Arguments = dict[str, Any]
 Finish = Callable[[Tensor, Tensor | None], Result]
 Form = Callable[..., tuple[Arguments, Finish]]
 """From a call's arguments to ours, and what takes our result back. It may depend only on its constants,
-and on what `signature` sees. Each tensor keeps its name, and `new_k` and `new_v` are stored in the cache first."""
+and on what `signature` sees. Each tensor keeps its name, and `new_k` and `new_v` are stored in the cache first.
+If it has made `kv_lens`, then `lengths_from` has the name of their source, and what `deriving` adds to that."""
 
 _STORED = {"key": "k", "value": "v", "k": "new_k", "v": "new_v", "cu_seqlens": "cu_seqlens_q"}
 """The names that `writing` has for a paged call's tensors, where they differ."""
@@ -49,7 +51,7 @@ def dispatch_as(
 def _apart(arguments: Arguments) -> tuple[Arguments, list[Any] | None]:
     """The arguments of attention, and those of `writing.write` if there are new tokens."""
     stored = [arguments.get(_STORED.get(name, name)) for name in writing.NAMES] if "new_k" in arguments else None
-    return {name: x for name, x in arguments.items() if name not in ("new_k", "new_v")}, stored
+    return {name: x for name, x in arguments.items() if name not in ("new_k", "new_v", "lengths_from")}, stored
 
 
 def _long_way(arguments: Arguments, finish: Finish, first: Callable[[], None] | None) -> Result:
@@ -79,9 +81,18 @@ def _first_time(
     if not isinstance(run, Addressed) or result[1] is not lse or result[0].data_ptr() != out.data_ptr():
         return result
     taken = taken | {"out": out} if "out" in given else {name: x for name, x in taken.items() if name != "out"}
+    source, added = arguments.get("lengths_from", (None, None))
+    if source:
+        del taken["kv_lens"]
     store = stored and writing.planned(*stored)[0]
     viewed = all(name in given and x.data_ptr() == given[name].data_ptr() for name, x in taken.items())
-    if viewed and (not store or isinstance(store, Addressed)):
-        run = run if "out" in given else run.returning(Spec.of(result[0]))
-        remember(flat, run.after(store, _STORED) if store else run, kind, writes=bool(store))
+    if not viewed or ((store or source) and run.at is None) or (store and not isinstance(store, Addressed)):
+        return result
+    short = run if "out" in given else run.returning(Spec.of(result[0]))
+    short = short.after(store, _STORED) if store else short
+    if source:
+        from .kernels.paged.deriving import program
+
+        short = short.after(program(source, Spec.of(given[source]), added, usable(out.device)).load(), {})
+    remember(flat, short, kind, writes=bool(store))
     return result

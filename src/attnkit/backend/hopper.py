@@ -71,7 +71,9 @@ class Hopper(Compiled):
         keys *= 1 if keys == problem.left + problem.right + 1 else share
         if keys <= FEW_KEYS and problem.q.shape[3] <= 64:
             return f"a query sees about {keys:.0f} keys, too few to repay starting a tile"
-        if problem.flops * share * keys < LEAST_FLOPS * problem.keys_seen:
+        # The portable kernel reads such a bias or mask an element at a time.
+        slower = 4 if problem.pairwise_vectorized and not problem.pairwise_aligned else 1
+        if slower * problem.flops * share * keys < LEAST_FLOPS * problem.keys_seen:
             return "the call is too small to repay starting its warps"
         return None
 

@@ -68,14 +68,18 @@ def flash_attn_varlen_func(
     if block_table is None:
         result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options)
     else:
-        options.update(q=q, k=k, v=v, page_table=block_table, kv_lens=cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q)
+        options["q"], options["k"], options["v"], options["page_table"] = q, k, v, block_table
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
         result = dispatch_as(_paged, options)
     return (*result, None) if return_attn_probs else result
 
 
 def _paged(given: Arguments) -> tuple[Arguments, Finish]:
     options = dict(given)
-    return paged_arguments(cache=PagedKVCache(options.pop("k"), options.pop("v")), **options), lambda *result: result
+    cache, offsets = PagedKVCache(options.pop("k"), options.pop("v")), options.pop("cu_seqlens_k")
+    check_lengths("cu_seqlens_k", offsets, None, cache.key.device)
+    arguments = paged_arguments(cache=cache, kv_lens=offsets.diff(), **options)
+    return {**arguments, "lengths_from": ("cu_seqlens_k", None)}, lambda out, lse: (out, lse)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -131,9 +135,8 @@ def flash_attn_with_kvcache(
         raise ValueError("block_table does not go with cache_batch_idx or cache_leftpad")
     _check_together(q, k, v, rotary_cos, rotary_sin, cache_seqlens)
     batch, rows, held = q.shape[0], cache_batch_idx, cache_seqlens
-    for name, x in (("cache_batch_idx", rows), ("cache_leftpad", cache_leftpad)):
-        if x is not None:
-            check_lengths(name, x, batch, q.device)
+    if rows is not None:
+        check_lengths("cache_batch_idx", rows, batch, q.device)
     if block_table is None:
         block_table = _one_page_each(q) if rows is None else rows[:, None]
     if not isinstance(held, Tensor):
@@ -141,19 +144,20 @@ def flash_attn_with_kvcache(
             raise TypeError(f"cache_seqlens must be an int, or a tensor with one for each sequence; got {shown(held)}")
         held = PagedKVCache(k_cache, v_cache).page_size * block_table.shape[-1] if held is None else held
         held = torch.full((batch,), held, dtype=torch.int32, device=q.device)
-    if k is not None or cache_leftpad is not None:
-        check_lengths("cache_seqlens", held, batch, q.device)
     if k is not None and rotary_cos is not None and rotary_sin is not None:
+        check_lengths("cache_seqlens", held, batch, q.device)
         if q.is_cpu:  # On a GPU the look-up asserts this itself.
             rule = f"must put the new tokens within the {len(rotary_cos)} positions of rotary_cos"
             require("cache_seqlens", held, held + k.shape[1] <= len(rotary_cos), rule)
         tables = rotary_cos, rotary_sin, rotary_interleaved
         q, k = _rotated(q, held, bool(causal) or "window" in options, *tables), _rotated(k, held, True, *tables)
-    lens = held if k is None else held + k.shape[1]
     if cache_leftpad is None:
-        options.update(q=q, k=k_cache, v=v_cache, page_table=block_table, kv_lens=lens, cu_seqlens_q=even_offsets(q))
+        options["q"], options["k"], options["v"], options["page_table"] = q, k_cache, v_cache, block_table
+        options["kv_lens" if k is None else "held"], options["cu_seqlens_q"] = held, even_offsets(q)
         return dispatch_as(_cached, options if k is None else {**options, "new_k": k, "new_v": v})
-    cache = PagedKVCache(k_cache, v_cache)
+    check_lengths("cache_leftpad", cache_leftpad, batch, q.device)
+    check_lengths("cache_seqlens", held, batch, q.device)
+    cache, lens = PagedKVCache(k_cache, v_cache), held if k is None else held + k.shape[1]
     if rows is None:
         keys, values, stores = k_cache[:batch], v_cache[:batch], [(cache, block_table)]
     else:
@@ -177,10 +181,14 @@ def _one_page_each(q: Tensor) -> Tensor:
 
 def _cached(given: Arguments) -> tuple[Arguments, Finish]:
     options = dict(given)
-    q, key, value, table, lens = (options.pop(name) for name in ("q", "k", "v", "page_table", "kv_lens"))
+    q, key, value, table = (options.pop(name) for name in ("q", "k", "v", "page_table"))
+    lens = options.pop("held" if "held" in given else "kv_lens")
     check_lengths("cache_seqlens", lens, q.shape[0], q.device)
     packing = Packing(q)
     new: Arguments = {name: packing.pack(options.pop(name)) for name in ("new_k", "new_v") if name in given}
+    if new:
+        count = given["new_k"].shape[1]
+        lens, new["lengths_from"] = lens + count, ("held", count)
     arguments = paged_arguments(packing.pack(q), PagedKVCache(key, value), table, lens, **options)
     return {**arguments, **new}, lambda out, lse: (packing.unpack(out), lse if lse is None else packing.unpack_lse(lse))
 

@@ -79,3 +79,9 @@ def sequence_at(offsets: Vector, sequences: tl.tensor, token: tl.tensor) -> tl.t
         found = tl.where(element(offsets, found + half) <= token, found + half, found)
         span -= half
     return found
+
+
+@triton.jit
+def touch(address: tl.tensor) -> None:
+    """On NVIDIA's cards, brings it into L1 for a later load."""
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [address.to(tl.int64)], tl.int32, False, 1)

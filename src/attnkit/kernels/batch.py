@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     owners: Any = None
     """Packed: the sequence of each token."""
     tiles: Any = None
-    """Packed: the number of row tiles, then (sequence, its first tile) for each, longest sequence first."""
+    """Packed or padded: the count of row tiles, then (sequence, its first tile) for each, longest sequence first."""
     key_bits: Any = None
     """A key-padding mask as four words for each key tile from `first`, in the order of `lane_keys`."""
     counter: Any = None

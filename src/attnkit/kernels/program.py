@@ -17,7 +17,6 @@ from .starting import starter
 
 T = TypeVar("T")
 _done: set[int] = set()
-LEAST = 2
 
 
 def _each(step: Callable[[Launch], T], launches: list[Launch]) -> list[T]:
@@ -69,7 +68,7 @@ class Program(Addressed):
         assert self._device is not None
         names = dict.fromkeys(name for kernel in kernels for name in kernel.names)
         self._kernels, self.reads = kernels, tuple(name for name in names if name not in self.buffers)
-        bundles = sum(kernel.programs > 0 for kernel in kernels) >= LEAST and graphs.quick()
+        bundles = sum(kernel.programs > 0 for kernel in kernels) > 1 and graphs.quick()
         self.at = starter(kernels, self.reads, self.buffers, self._zeroed, self._device, bundles)
         return self
 
@@ -80,7 +79,9 @@ class Program(Addressed):
 
     def after(self, other: Addressed, names: dict[str, str]) -> Program:
         assert isinstance(other, Program)
-        return copy.copy(self)._bind([*(kernel.renamed(names) for kernel in other._kernels), *self._kernels])
+        twin = copy.copy(self)
+        twin.buffers = self.buffers | other.buffers
+        return twin._bind([*(kernel.renamed(names) for kernel in other._kernels), *self._kernels])
 
     def returning(self, out: Spec) -> Program:
         twin = copy.copy(self)

@@ -14,7 +14,7 @@ from .addressing import View, element, items_of, row_of
 from .batch import FIELDS, Batch, Sequence, key_words, lane_keys
 from .chaining import follow
 from .launch import Launch, Pointer
-from .lengths import Metadata, measure, metadata
+from .lengths import Metadata, measure, metadata, padded_length
 from .sizes import ceil_div
 
 CHUNK = tl.constexpr(1024)
@@ -44,6 +44,11 @@ def unsurveyed(problem: Problem) -> Survey:
     return Survey(batch._replace(owners=1 if problem.packed else None, unsurveyed=1, meta=metadata(problem)), [], {})
 
 
+def lists_real_tiles(problem: Problem) -> bool:
+    """Whether a padded batch gets `Batch.tiles` too. A mask hook's lists go by the padded length."""
+    return "q_lens" in problem.specs and problem.hooks.mask is None
+
+
 def survey(
     problem: Problem, target: Hardware, tile: tuple[int, int] | None = None, planned: Planned | None = None
 ) -> Survey:
@@ -57,8 +62,8 @@ def survey(
     sizes = {"table": count * FIELDS.value}
     if tile:
         sizes["counter"] = 1
-        if problem.packed:
-            sizes["tiles"] = 1 + 2 * (q_size // tile[0] + count)
+        if problem.packed or lists_real_tiles(problem):
+            sizes["tiles"] = 1 + 2 * (size * (q_size // tile[0]) + count)
         if problem.pads_keys:
             sizes["key_bits"] = count * ceil_div(k_size, tile[1]) * 4
     elif problem.packed:
@@ -115,8 +120,8 @@ def survey_kernel(
         for start in range(0, rows, CHUNK):
             token = start + tl.arange(0, CHUNK)
             tl.store(batch.owners + q_start + token, index, token < rows)
-    if batch.tiles is not None and (rows > 0) | (index == meta.sequences):
-        list_tiles(meta, batch, planned, index, rows, TILE_ROWS)
+    if batch.tiles is not None and (rows > 0) | (index == tl.num_programs(0) - 1):
+        list_tiles(meta, batch, planned, index, rows if meta.q_lens is None else q_len, TILE_ROWS)
     if batch.counter is not None:
         tl.store(batch.counter, 0, index == 0)
 
@@ -167,20 +172,26 @@ def list_tiles(
     tiles = tl.cdiv(rows, TILE_ROWS)
     is_tail = index == meta.sequences
     ahead = tl.zeros([CHUNK], tl.int32)
+    every = ahead
     for start in range(0, meta.sequences, CHUNK):
         other = start + tl.arange(0, CHUNK)
         if planned is not None:
             theirs = tl.cdiv(planned_rows(planned, other, meta.sequences), TILE_ROWS)
+        elif meta.q_lens is not None:
+            length = padded_length(meta.q_lens, tl.minimum(other, meta.sequences - 1), batch.q_size, False)
+            theirs = tl.where(other < meta.sequences, tl.cdiv(length, TILE_ROWS), 0)
         else:
             begin = element(meta.cu_q, tl.minimum(other, meta.sequences))
             stop = element(meta.cu_q, tl.minimum(other + 1, meta.sequences))
             theirs = tl.cdiv((stop - begin).to(tl.int32), TILE_ROWS)
         ahead += tl.where(is_tail | (theirs > tiles) | ((theirs == tiles) & (other < index)), theirs, 0)
+        every += theirs
     first = tl.sum(ahead)
-    room = batch.q_size // TILE_ROWS + meta.sequences + 1
+    room = batch.size * (batch.q_size // TILE_ROWS) + tl.num_programs(0)
     for start in range(0, tiles, CHUNK):
         tile = first + start + tl.arange(0, CHUNK)
         mine = (tile < first + tiles) & (tile >= 0) & (tile < room)
         tl.store(batch.tiles + 1 + 2 * tile, index, mine)
         tl.store(batch.tiles + 2 + 2 * tile, first, mine)
-    tl.store(batch.tiles, first + tiles, is_tail)
+    if index == tl.num_programs(0) - 1:
+        tl.store(batch.tiles, tl.sum(every) + tl.where(is_tail, tiles, 0))

@@ -73,7 +73,8 @@ class _Layer(torch.nn.Module):
         return self.heads, self.kv_heads, self.dim, self.v_dim
 
     def _run(self, form: Form, arguments: dict[str, Any], first: Callable[[], None] | None = None) -> Any:
-        return dispatch_as(form, arguments, self._sizes(), (self.dim, self.v_dim), first)
+        sizes = self._sizes()
+        return dispatch_as(form, arguments, sizes, sizes[2:], first)
 
     def _direct(self, q: Tensor, k: Any, v: Any, options: dict[str, Any], mirrored: bool = True) -> Any:
         """With no cache. If `mirrored`, q and k are the same tokens, so the lengths of one serve for both."""

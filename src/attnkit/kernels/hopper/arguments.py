@@ -17,6 +17,8 @@ class Call(NamedTuple):
     scales: Any
     """Of 8-bit copies, or None."""
     negligible: Any
+    padded: Any
+    """For `padder`, if the list of tiles leaves out padding. Otherwise None."""
 
 
 class Maps(NamedTuple):

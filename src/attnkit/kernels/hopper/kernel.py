@@ -33,6 +33,7 @@ from .consumer import consumer
 from .fp8_consumer import fp8_consumer
 from .loader import key_loader, query_loader
 from .maps import buffer, buffers, tiled
+from .padder import padded, padder
 from .page_loader import page_loader
 from .pipeline import Ring, barriers
 from .replicate import Replicating, consumer_index
@@ -94,6 +95,7 @@ def program(problem: Problem, target: Hardware, planned: Planned | None = None) 
         distances.table,
         eight.scales,
         problem.negligible,
+        padded(problem),
     )
     launch = Launch(
         hopper_attention,
@@ -166,9 +168,10 @@ def hopper_attention(maps: Maps, call: Call, order: Order, config: gl.constexpr)
                 (key_loader, (maps, rings, call, config)),
                 (query_loader, (maps, rings, config)),
                 (scheduler, (rings.queue, hungry, call, order, config)),
+                (padder, (call, config)),
             ],
-            [1, 1, 1],
-            [24, 24, 24],
+            [1, 1, 1, 1],
+            [24, 24, 24, 24],
         )
     # Not every call uses these two. Triton would hand their memory to a tile, and at the next context
     # switch the hardware would write the barrier's state over that tile.

@@ -35,6 +35,16 @@ from .tiles import accumulator, lane_sums, operand, scale_rows, zeros
 ROWS, KEYS, LATENT, REST = map(gl.constexpr, (64, 64, 512, 64))
 HALF = gl.constexpr(LATENT.value // 2)
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+STORES = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]],
+        [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        [[16, 0], [32, 0]],
+        [],
+        [64, 256],
+    )
+)
+"""The sums after one shuffle, which gives a lane four columns in a row, and so halves the stores."""
 QUERIES = gl.constexpr(2)
 """The slot after K's two."""
 PLAIN = gl.constexpr(Code())
@@ -80,9 +90,10 @@ def emit_half(
     sizes: gl.constexpr,
     KIND: gl.constexpr,
 ) -> None:
-    rows = own_rows(team, seg, lane, accumulator(HALF), sizes, KIND)
-    columns = FIRST + gl.arange(0, HALF, gl.SliceLayout(0, accumulator(HALF)))
-    emit(team.x, team.how, seg, rows, state, columns, LATENT, True)
+    EACH_ROW: gl.constexpr = gl.SliceLayout(1, STORES)
+    top, total = gl.convert_layout(state[0], EACH_ROW, True), gl.convert_layout(state[1], EACH_ROW, True)
+    rows, columns = own_rows(team, seg, lane, STORES, sizes, KIND), gl.arange(0, HALF, gl.SliceLayout(0, STORES))
+    emit(team.x, team.how, seg, rows, (top, total, gl.convert_layout(state[2], STORES)), FIRST + columns, LATENT, True)
 
 
 @gluon.jit

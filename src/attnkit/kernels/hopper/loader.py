@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from ..addressing import touch
 from ..batch import lane_keys
 from ..eight_bit.scales import TILE, header_address, tile_number
 from ..hooks.distances import plane_of
@@ -90,11 +91,6 @@ def fill_staged(maps: Maps, rings: Rings, n: gl.tensor, work: Work, key: gl.tens
                 at = corner(x, work.batch, work.head, work.seq.q_start, work.seq.q_len, work.row + 64 * w)
                 box = as_box(rings.staged.parts[i].index(slot(rings.staged, n) * config.warpgroups + w), x.maps[0])
                 tma_load(x.maps[0], [at[0], at[1], at[2], at[3], key], landed, box)
-
-
-@gluon.jit
-def touch(address: gl.tensor) -> None:
-    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [address.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.jit

@@ -29,7 +29,7 @@ class Order(NamedTuple):
     tail: Any
     """About this many tiles at the end go by rows instead, last (if causal, longest) first, to even out the finish."""
     claims: Any
-    """1 if blocks claim tiles from `Batch.counter`, 0 if they take them in fixed rounds."""
+    """1 if blocks claim all tiles but their first from `Batch.counter`, 0 if they take them in fixed rounds."""
 
 
 def order(problem: Problem, fades: bool, tiles: int, processors: int) -> Order:
@@ -80,11 +80,11 @@ def describe(
         entry = batch.tiles + 1 + number // order.heads * 2
         index = gl.load(entry)
         seq = sequence(batch, index)
-        blocks = (seq.rows + config.rows - 1) // config.rows
+        blocks = ((seq.rows if call.padded is None else seq.q_len) + config.rows - 1) // config.rows
         first = gl.load(entry + 1) * order.heads
         later = tiles - first - blocks * order.heads
         head, block = place(number - first, order.heads, blocks, order.tail - later)
-        dense, listed = number * 0, gl.load(entry + 1) + block
+        dense, listed = number * 0 if call.padded is None else index, gl.load(entry + 1) + block
     row = gl.where(rowless, seq.rows, block * config.rows)
     varies = number, number
     if config.flat or config.fades:
@@ -107,8 +107,8 @@ def next_tile(taken: gl.tensor, size: gl.tensor, batch: Batch, order: Order) -> 
     """Fixed rounds run back and forth, so that the block with the longest tile gets the shortest next."""
     me = gl.program_id(0)
     number = taken * size + gl.where(taken % 2 == 0, me, size - 1 - me)
-    if (order.claims != 0) & (taken >= 2):
-        number = 2 * size + gl.atomic_add(batch.counter, 1, sem="relaxed")
+    if (order.claims != 0) & (taken > 0):
+        number = size + gl.atomic_add(batch.counter, 1, sem="relaxed")
     return number
 
 

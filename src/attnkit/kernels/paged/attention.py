@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..addressing import View, items_of, row_of
+from ..addressing import View, items_of, row_of, touch
 from ..branching import keep_branch
 from ..chaining import enter, leave
 from ..hooks.skipping import TILES, classify, count, lowest, sight
@@ -262,6 +262,8 @@ def attend(
         q += operands(x.q, rows, shrink, tile.parts[0], tile.parts[1], tile)
     if how.k_scale is not None:
         gain = (key_scale(how, rows.kv_head) * (gain[0] if len(gain) > 0 else tl.full([ROWS], 1.0, tl.float32)),)
+    if how.sinks is not None and sizes.chained:
+        touch(how.sinks.data + rows.head * how.sinks.stride)
     all_from, all_to = seen_by_all(step, seg, sizes, KIND)
     view = 0
     if code.mask is not None:
@@ -273,8 +275,9 @@ def attend(
     sums = [tl.zeros([ROWS, piece.shape[0]], tl.float32) for piece in v_columns]
     state = State(tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32), sums, ahead)
     if code.mask is None:
-        for block in range(seg.start // KEYS, cdiv(tl.maximum(seg.stop, 0), KEYS)):
-            start = block * KEYS
+        shift = seg.start % KEYS if sizes.floating and KIND != WIDE else 0
+        for block in range(seg.start // KEYS, cdiv(tl.maximum(seg.stop - shift, 0), KEYS)):
+            start = block * KEYS + shift
             masked = (start < all_from) | (start + KEYS > all_to)
             state = take_tile(x, step, how, seg, held, state, (start, start + KEYS), masked, sizes, tile, code, KIND)
     else:

@@ -68,6 +68,8 @@ class Sizes:
     wide_rows: int
     blocks: tuple[int, int]
     """The keys in a block of the narrow line, and of the wide one. Blocks start on a multiple of this."""
+    floating: bool
+    """Narrow blocks start at the window's edge instead. Decoding in a short window is spared one of its few."""
     invariant: bool
     chained: bool
 
@@ -148,6 +150,10 @@ def _parts(dim: int, latent: int | None, fp8: bool) -> tuple[int, ...]:
     return (half, dim - half) if dim - half == padded(dim - half) < half and not fp8 else (padded(dim),)
 
 
+def _short_window(problem: Problem, keys: int) -> bool:
+    return problem.left < 2 * keys
+
+
 def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     """For narrow jobs, such as decoding, and for wide ones."""
     dim, v_dim, single = problem.q.shape[3], problem.v.shape[3], problem.q.dtype == torch.float32
@@ -171,6 +177,7 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     resident = 2 if target.shared_bytes >= 5 * keys * key_bytes and keys * key_bytes <= 32 << 10 else 1
     spare = target.shared_bytes // resident - 2 * rows * (sum(parts) + keys) - 2 * keys * sum(parts) * hooked - 4096
     stages = min(max(spare // (keys * key_bytes), 1), 6) + (rows < 64)
+    stages = min(stages, 2) if _short_window(problem, keys) else stages
     # A quarter of the registers are left to `finish`, which prepares while attention runs.
     roomy = resident == 1 or rows > 32 or single or bool(problem.pairwise)
     narrow = Tile(rows, keys, stages, 4, resident, 255 if roomy else 192, *rest)
@@ -205,7 +212,10 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
     requests, group, invariant = problem.sequences, problem.group, problem.invariant
     ragged = "cu_seqlens_q" in problem.specs
     narrow_rows = ceil_div(group, narrow.rows) * narrow.rows
-    sizes = Sizes(group, page_size, narrow_rows, wide.rows, (narrow.keys, wide.keys), invariant, target.chains)
+    floating = _short_window(problem, narrow.keys) and not ragged and problem.hooks.mask is None
+    sizes = Sizes(
+        group, page_size, narrow_rows, wide.rows, (narrow.keys, wide.keys), floating, invariant, target.chains
+    )
     key_bytes = (dim + v_dim * (not narrow.latent)) * problem.k.dtype.itemsize
     worth = (requests - 1) * min(problem.key_size, problem.left + 1) * kv_heads * key_bytes >= SHARING_BYTES
     own_keys = problem.hooks.key is not None and "b" in problem.hooks.key.uses
@@ -216,9 +226,10 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         lanes *= kv_heads * ceil_div(v_dim, tile.v_width)
         overhead = 1 + 8 * min(rows, tile.rows) * v_dim // (tile.keys * key_bytes)
         most_blocks = ceil_div(problem.key_size, tile.keys)
-        programs = min(
-            max(waves * tile.resident * target.processors // lanes, 1), most_tiles * (most_blocks + overhead)
-        )
+        room = max(waves * tile.resident * target.processors // lanes, 1)
+        # On a card that stays partly idle, the parts' traffic holds up nothing else.
+        overhead = min(overhead, 2) if most_tiles * most_blocks <= room else overhead
+        programs = min(room, most_tiles * (most_blocks + overhead))
         return Queue(lanes, programs, overhead, rows, 2 * programs * (programs > 1))
 
     rows = min(narrow_rows, (tokens if ragged else 1) * group)

@@ -136,11 +136,18 @@ def request(step: Step, index: tl.tensor, sizes: tl.constexpr) -> Request:
 
 
 @triton.jit
+def block_start(key: tl.tensor, sizes: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """Where the blocks of a walk from that key begin."""
+    return key if sizes.floating and KIND != WIDE else key & -sizes.blocks[KIND - NARROW]
+
+
+@triton.jit
 def job(step: Step, r: Request, common: tl.tensor, sizes: tl.constexpr, KIND: tl.constexpr) -> Job:
     line = step.wide if KIND == WIDE else step.narrow
     rows = tl.where(common, r.size, tl.where(r.kind == KIND, r.q_len, 0)) * sizes.group
     BLOCK: tl.constexpr = sizes.blocks[KIND - NARROW]
-    keys = tl.maximum(tl.minimum(r.q_len - 1 + r.high, r.kv_len) - (tl.maximum(r.low, r.shared) & -BLOCK), 1)
+    first = block_start(tl.maximum(r.low, r.shared), sizes, KIND)
+    keys = tl.maximum(tl.minimum(r.q_len - 1 + r.high, r.kv_len) - first, 1)
     if KIND == WIDE:
         tiles = cdiv(rows, sizes.wide_rows)
         keys = tl.where(common, tl.maximum(r.shared, 1), tl.minimum(keys, r.high - r.low + sizes.wide_rows + BLOCK))
@@ -251,7 +258,7 @@ def segment(
     taken = tl.minimum(work.span - block, left)
     lo = tl.where(common, 0, tl.maximum(first_row // sizes.group + r.low, r.shared))
     hi = tl.where(common, r.shared, tl.minimum(last_row // sizes.group + r.high, r.kv_len))
-    base = lo & -sizes.blocks[KIND - NARROW]
+    base = block_start(lo, sizes, KIND)
     start, stop = base + block * work.block, tl.minimum(base + tl.minimum(block + taken, work.blocks) * work.block, hi)
     stop = tl.where(lo < hi, stop, start)
     whole = (block == 0) & (taken >= work.blocks) & (work.home < 0)

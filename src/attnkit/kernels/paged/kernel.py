@@ -127,11 +127,16 @@ class Binding:
         if self.long and plan.has_long:
             prefill = self._prefill(self.long, x, step)
             launches, buffers = launches + prefill.launches, buffers | prefill.buffers
-        narrow, wide = self._attention(x, step, NARROW, narrow_tile, beside=plan.has_long, early=not launches), None
+        # The kernel that is likely to have the work goes first, since the other would hold it up.
+        leads = not plan.has_long and problem.mean_lengths[0] * problem.group > plan.sizes.narrow_rows
+        narrow, wide = (
+            self._attention(x, step, NARROW, narrow_tile, plan.has_long or leads, not (launches or leads)),
+            None,
+        )
         launches.append(narrow)
         if plan.has_wide or problem.sequences > 1:
-            wide = self._attention(x, step, WIDE, wide_tile, beside=True, early=False)
-            (launches if plan.has_wide else spares).append(wide)
+            wide = self._attention(x, step, WIDE, wide_tile, beside=not leads, early=False)
+            (launches if plan.has_wide else spares).insert(-1 if leads else len(launches), wide)
         launches.append(self._finish(x, step))
         if not given:
             buffers["plan"] = Spec.new((plan.words,), torch.int32, problem.q.device)
@@ -232,7 +237,7 @@ class Binding:
         problem, most = self.problem, 16 * self.target.processors
         _, tokens, heads, dim = problem.specs["out"].shape
         # Few rows are each cut into many segments. Narrow pieces then take them all at once.
-        few = tokens * heads * dim <= 16 * most and not problem.invariant
+        few = tokens * heads * dim <= 32 * most and not problem.invariant
         width = min(power_of_two(dim), 32 if few else 512)
         columns = problem.specs["page_table"].shape[1]
         checkers = min(problem.sequences * ceil_div(columns, finish.CHECKED.value), most // 2)
