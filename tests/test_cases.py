@@ -75,6 +75,25 @@ def test_padded_lengths(run, options, dtype):
     run.check(*run.dense(200, 290, batch=4, heads=2), **lens, **options)
 
 
+@pytest.mark.parametrize(("dim", "v_dim"), [(32, 24), (64, 64), (96, 88), (192, 128), (256, 200)])
+@pytest.mark.parametrize("q_lens", [[601, 0, 256, 257, 1] * 4, [0, 0, 0]], ids=["mixed", "all padding"])
+def test_whole_tiles_of_padding(kernel, dim, v_dim, q_lens):
+    """They get 0 and their sink, and nothing beside `out` is written."""
+    (q, k, v), lens = kernel.dense(601, 300, len(q_lens), 5, 1, dim, v_dim), kernel.ints(q_lens)
+    room = q.new_full((len(q_lens), 605, 5, v_dim + 8), math.nan)
+    options = {"q_lens": lens, "kv_lens": lens.flip(0) // 3, "sinks": kernel.randn(5, dtype=torch.float32)}
+    out, lse = kernel(q, k, v, out=room[:, :601, :, :v_dim], **options)
+    kernel.assert_right(out, lse, q, k, v, **options)
+    assert room[:, 601:].isnan().all() and room[..., v_dim:].isnan().all()
+
+
+def test_more_padded_sequences_than_one_pass_ranks(kernel):
+    lens = torch.randint(0, 301, (1100,), device="cuda", dtype=torch.int32)
+    q, k, v = (x.expand(1100, -1, -1, -1) for x in kernel.dense(300, 20))
+    whole, out = kernel.check(q[:1], k[:1], v[:1])[0], kernel(q, k, v, q_lens=lens, out=torch.full_like(q, math.nan))[0]
+    torch.testing.assert_close(out, whole * (torch.arange(300, device="cuda") < lens[:, None])[..., None, None])
+
+
 def test_an_offset_for_each_sequence(run):
     q, k, v = run.dense(40, 200, batch=3)
     run.check(q, k, v, kv_lens=run.ints([200, 90, 41]), q_offset=run.ints([160, -7, 1]), causal=True)

@@ -83,7 +83,9 @@ def test_strided_metadata_and_queries(run):
     s.check(causal=True)
 
 
-@pytest.mark.parametrize(("heads", "q_lens"), [(16, None), (128, None), (16, [2, 0, 9]), (96, [1, 1, 2])])
+@pytest.mark.parametrize(
+    ("heads", "q_lens"), [(16, None), (128, None), (16, [2, 0, 9]), (96, [1, 1, 2]), (16, [1, 0, 19]), (128, [5, 0, 1])]
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_mla(run, heads, q_lens, dtype):
     s = step(run, [200, 0, 65], q_lens, heads=heads, dim=576, v_dim=512, layout="latent", dtype=dtype)
@@ -148,6 +150,19 @@ def test_pages_behind_the_window_may_be_given_back(run, page_size, bias):
             x[s.table[request, : first // page_size].long()] = math.nan
         s.table[request, : first // page_size] = -1 if request else JUNK_PAGE
     s.check(window=(51, 0), bias=run.randn(LONG + 7, 1, 512) if bias else None)
+
+
+@pytest.mark.parametrize(("left", "page_size"), [(0, 16), (127, 16), (128, 5), (200, 16)])
+@pytest.mark.parametrize("more", [{}, {"batch_invariant": True}, {"variant": "t5"}], ids=str)
+def test_decoding_in_a_short_window(run, left, page_size, more):
+    """Its blocks start at the window's edge, wherever in a page that is."""
+    s = step(run, lens := [500, 333, 128, 129, 3, 0], page_size=page_size)
+    for request, length in enumerate(lens):
+        behind = s.table[request, : max(length - 1 - left, 0) // page_size]
+        s.cache.key[behind.long()] = s.cache.value[behind.long()] = math.nan
+        behind.fill_(JUNK_PAGE)
+    more = {"variant": attnkit.variants.t5_bias(run.randn(32, 4))} if "variant" in more else more
+    s.check(window=(left, 0), sinks=run.randn(4, dtype=torch.float32), **more)
 
 
 def test_nan_in_one_request_stays_there(run):

@@ -16,6 +16,7 @@ from attnkit.problem import Spec
 
 H100, A100 = Hardware("cuda", 90, 132, 227 << 10), Hardware("cuda", 80, 108, 163 << 10)
 B200, MI300 = Hardware("cuda", 100, 148, 227 << 10), Hardware("hip", "gfx942", 304, 64 << 10, 64)
+PADDED_ROWS = Spec((401, 401), (416, 1), torch.bfloat16, torch.device("cuda", 0), True)
 ADAPTER = "attnkit.backend.outside.adapter"
 SOURCE = str(Path(attnkit.__file__).parent.parent)
 
@@ -42,6 +43,8 @@ def choice(monkeypatch, card, q, k=None, dtype=torch.bfloat16, sequences=None, a
         (H100, {"q": (4, 1, 8, 128), "k": (4, 4096, 8, 128)}, "triton", "128-row tile empty"),
         (H100, {"q": (1, 128, 8, 128), "k": (1, 32768, 8, 128)}, "triton", "does not split keys"),
         (H100, {"q": (1, 512, 8, 64)}, "triton", "most of the GPU idle"),
+        (H100, {"q": (3, 401, 12, 64)}, "triton", "too small to repay"),
+        (H100, {"q": (3, 401, 12, 64), "bias": PADDED_ROWS}, "hopper", None),
         (H100, {"q": (2, 4096, 8, 128), "dtype": torch.float32}, "triton", "q is torch.float32"),
         (H100, {"q": (2, 4096, 8, 512)}, "triton", "head dims up to 256"),
         (H100, {"q": (2, 4096, 8, 36)}, "triton", "multiple of 8"),

@@ -88,3 +88,15 @@ def test_each_step_stores_its_own_tokens(long_ways, way):
         s.assert_right(out.view_as(s.q), None, return_lse=False)
         assert out.shape[:2] == (2, 1) and s.cache.key._version > version
     assert len(long_ways) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_each_step_has_its_own_key_offsets(long_ways, dtype):
+    repeats = 50 if GPU else 1
+    for lens in ([40] + [7, 0, 33] * repeats, [35] + [0, 2, 40] * repeats):
+        s = paging.step(RUN, lens, [2] + [1] * (len(lens) - 1))
+        s.cache.key, s.cache.value = (F.pad(x, (0,) * 7 + (300 - len(x),)) for x in (s.cache.key, s.cache.value))
+        batch = s.ragged["cu_seqlens_q"], RUN.offsets(lens, dtype), 2, 40
+        out = flash_attn.flash_attn_varlen_func(s.q, s.cache.key, s.cache.value, *batch, block_table=s.table)
+        s.assert_right(out, None, return_lse=False)
+    assert len(long_ways) == 2 - GPU

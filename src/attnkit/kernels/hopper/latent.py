@@ -104,14 +104,17 @@ def copier(
     k, table = team.k, team.step.table
     key = seg.start + gl.arange(0, KEYS, gl.SliceLayout(1, COPIES))
     page, queries = pages_of(table, seg.index, key, seg.stop, PAGE), own_rows(team, seg, lane, COPIES, sizes, KIND)
+    q_rows = row_of(team.x.q, 0, queries.token, queries.head)
+    if (n == 0) & (tile_count(seg) > 0):
+        copy(k, QUERIES, q_rows, queries.exists, DIM)  # It need not wait for the page ids.
     for i in range(n, n + tile_count(seg)):
         following = pages_of(table, seg.index, key + KEYS, seg.stop, PAGE)
         wait_free(k, i)
         copy(k, slot(k, i), key_rows(team.x.k, table, page, key, lane[0], PAGE), real_keys(seg, key), DIM)
-        if i == n:
+        if (i == n) & (n > 0):
             # The last segment's q is in use until its last tile is released.
             wait_free(k, i + 1)
-            copy(k, QUERIES, row_of(team.x.q, 0, queries.token, queries.head), queries.exists, DIM)
+            copy(k, QUERIES, q_rows, queries.exists, DIM)
         async_copy.mbarrier_arrive(k.full.index(slot(k, i)), increment_count=False)
         page, key = following, key + KEYS
 

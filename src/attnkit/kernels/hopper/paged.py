@@ -9,7 +9,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from ...hardware import Hardware
 from ...problem import FP8, Problem
 from ..launch import Compiling
-from ..paged.config import narrow_height, tiles
+from ..paged.config import tiles
 from ..paged.kernel import Engines, Kernel, Long
 from .config import MAX_DIM, configure, lists_too_large, unreachable
 from .kernel import program
@@ -32,11 +32,9 @@ def engines(problem: Problem, target: Hardware) -> Engines:
         and v_dim == LATENT.value
         and dim <= LATENT.value + REST.value
     ):
-        short = tiles(problem, target)[0]
-        tile = replace(short, rows=ROWS.value, keys=KEYS.value, warps=4, resident=1, registers=168)
+        tile = replace(tiles(problem, target)[0], rows=ROWS.value, keys=KEYS.value, warps=4, resident=1, registers=168)
         tall = Kernel(tile, latent_attention, Compiling(GluonASTSource))
-        # Few rows are bound by memory, and the portable kernel keeps more of it in flight.
-        return Engines(narrow=tall if narrow_height(problem, tile.rows) > short.rows else None, wide=tall)
+        return Engines(narrow=tall, wide=tall)
     staged = not readable or problem.k.shape[1] % LEAST_BOX != 0
     # Whether a request's copy finds room depends on its batch mates.
     if max(dim, v_dim) > MAX_DIM or (staged and problem.invariant) or lists_too_large(problem):

@@ -102,8 +102,11 @@ class Layout:
     requests: int
     members: int
     """The most tokens that may share a prefix."""
+    has_narrow: bool
     has_wide: bool
     has_long: bool
+    wide_first: bool
+    """Wide jobs are likely to be the work, which the other kernel would hold up."""
     grain: float
     """When the batch must not matter, a request of n blocks is cut every sqrt(n * grain) of them."""
     most_parts: int
@@ -134,7 +137,7 @@ class Layout:
         return self.requests <= PROBES and not (self.members or self.has_long)
 
 
-def narrow_height(problem: Problem, tallest: int) -> int:
+def _narrow_height(problem: Problem, tallest: int) -> int:
     """Enough rows for a draft, or for the mean request, unless that is prefill or the batch must not matter."""
     drafted = (problem.drafts or ceil_div(problem.q.shape[1], problem.sequences)) * problem.group
     return min(padded(problem.group if problem.invariant or drafted > tallest else drafted), tallest)
@@ -171,7 +174,7 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     key_bytes = (sum(parts or (64,)) + v_width * (not latent)) * problem.k.dtype.itemsize
     keys = min(max(power_of_two((32 << 10) // key_bytes + 1) // 2, 32), 64 if problem.pairwise else 128)
     tallest = 16 if v_width > WIDEST else 32 if single else 64
-    rows = narrow_height(problem, tallest)
+    rows = _narrow_height(problem, tallest)
     # The stages fill each program's part of shared memory. If one more program fitted, some processors would get
     # more than others, and since each has an equal part of the bandwidth, the rest would wait for those.
     resident = 2 if target.shared_bytes >= 5 * keys * key_bytes and keys * key_bytes <= 32 << 10 else 1
@@ -246,4 +249,8 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         many = replace(many, programs=ceil_div(tokens * group, wide.rows), overhead=0, slots=0)
     has_wide = bool(members) or (ragged and tokens * group > narrow_rows)
     many = many if has_wide else replace(many, slots=0)
-    return Layout(sizes, few, many, requests, members, has_wide, has_long, grain, most_parts)
+    wide_first = not has_long and tokens * group > requests * narrow_rows
+    # If the two kernels have the same tile, one of them can take all jobs.
+    has_narrow = not wide_first or narrow != wide or invariant
+    few = few if has_narrow else replace(few, slots=0)
+    return Layout(sizes, few, many, requests, members, has_narrow, has_wide, has_long, wide_first, grain, most_parts)

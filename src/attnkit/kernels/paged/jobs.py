@@ -57,6 +57,8 @@ class Step(NamedTuple):
     key_size: Any
     table: Any
     drafts: Any
+    narrow_rows: Any
+    """As in `Sizes`, or 0 if all jobs are wide."""
     direct: Any
     """1 if there is no plan, and programs work it out for themselves."""
     stride: Any
@@ -119,7 +121,7 @@ def unplanned(step: Step, index: tl.tensor, sizes: tl.constexpr) -> Request:
     at = tl.minimum(index, step.meta.sequences - 1)
     seq = measure(step.meta, at, step.tokens, step.key_size)
     q_len, zero = tl.where(index == at, seq.q_len, 0), index * 0
-    kind = tl.where(q_len == 0, IDLE, tl.where(q_len * sizes.group <= sizes.narrow_rows, NARROW, WIDE))
+    kind = tl.where(q_len == 0, IDLE, tl.where(q_len * sizes.group <= step.narrow_rows, NARROW, WIDE))
     return Request(kind, seq.q_start, q_len, seq.end, seq.low, seq.high, zero, zero, zero, zero)
 
 

@@ -1,7 +1,7 @@
 """Binds the kernels of a paged step to a problem.
 
 They run in this order, and those that the shapes rule out are not launched: `prefixes` and `planner`, unless there
-is a plan; the back end's kernel for long prefill; narrow jobs; wide jobs; `finish`.
+is a plan; the back end's kernel for long prefill; narrow and wide jobs, in either order; `finish`.
 """
 
 from __future__ import annotations
@@ -127,16 +127,14 @@ class Binding:
         if self.long and plan.has_long:
             prefill = self._prefill(self.long, x, step)
             launches, buffers = launches + prefill.launches, buffers | prefill.buffers
-        # The kernel that is likely to have the work goes first, since the other would hold it up.
-        leads = not plan.has_long and problem.mean_lengths[0] * problem.group > plan.sizes.narrow_rows
-        narrow, wide = (
-            self._attention(x, step, NARROW, narrow_tile, plan.has_long or leads, not (launches or leads)),
-            None,
-        )
-        launches.append(narrow)
+        second = plan.has_long or plan.wide_first
+        narrow, wide = self._attention(x, step, NARROW, narrow_tile, second, early=not (launches or second)), None
+        (launches if plan.has_narrow else spares).append(narrow)
         if plan.has_wide or problem.sequences > 1:
-            wide = self._attention(x, step, WIDE, wide_tile, beside=not leads, early=False)
-            (launches if plan.has_wide else spares).insert(-1 if leads else len(launches), wide)
+            wide = self._attention(x, step, WIDE, wide_tile, beside=not plan.wide_first, early=False)
+            (launches if plan.has_wide else spares).append(wide)
+        if plan.wide_first and plan.has_narrow:
+            launches[-2:] = launches[-1], narrow
         launches.append(self._finish(x, step))
         if not given:
             buffers["plan"] = Spec.new((plan.words,), torch.int32, problem.q.device)
@@ -162,6 +160,7 @@ class Binding:
             problem.key_size,
             table(problem),
             problem.drafts,
+            plan.sizes.narrow_rows * plan.has_narrow,
             int(direct),
             stride,
             self._tables["records"],
