@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import GPU
-from harness import Runner
+from harness import Runner, pair
 
 import attnkit
 from attnkit import shortcuts
@@ -70,6 +70,19 @@ def test_layers_of_other_sizes_and_out(long_ways):
     with pytest.raises(ValueError, match="out shares memory with q"):
         layer(q, k, v, out=q, return_lse=True)
     assert len(long_ways) == 2
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_hooks_on_vectors_join_the_program(long_ways, return_lse):
+    gate = attnkit.Variant(output=lambda o, b, h, i, lse: o * torch.sigmoid(lse))
+    variant = attnkit.variants.rope(torch.linspace(1, 0.01, 16, device=RUN.device)) & gate
+    layer = attnkit.nn.EncoderAttention(2, 32, variant=variant, return_lse=return_lse)
+    for _ in range(2):
+        inputs = RUN.dense(9, 9, heads=2, dim=32)
+        out, lse = pair(layer(*(x.flatten(2) for x in inputs)))
+        RUN.assert_right(out.view_as(inputs[0]), lse, *inputs, variant=variant, return_lse=return_lse)
+        assert (lse is not None) == return_lse
+    assert len(long_ways) == 2 - GPU
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_right
+from harness import Runner, assert_right
 from oracle import reference
 
 import attnkit
@@ -46,6 +46,18 @@ def test_writing_out_spoils_a_gradient_that_needed_its_old_values(run):
     run(q, k, v, out=given)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_inductor_goes_round_the_dispatcher():
+    from torch._inductor.utils import run_and_get_code
+
+    run = Runner("auto", "cuda" if torch.cuda.is_available() else "cpu", "auto")
+    torch.compiler.reset()
+    twice = torch.compile(lambda q, k, v: attnkit.attention(attnkit.attention(q, k, v), k, v, window=(2, 0)))
+    _, (code,) = run_and_get_code(twice, *run.dense(5, 7))
+    q, k, v = run.dense(5, 7)
+    assert code.count("attnkit.fixed.direct(") == 2
+    assert torch.equal(twice(q, k, v), run.check(run.check(q, k, v)[0], k, v, window=(2, 0))[0])
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.trace")

@@ -151,6 +151,8 @@ def _choose(*operands: Any) -> tuple[Tensor, Tensor]:
     varies = any(isinstance(x, torch.SymInt) for x in leaves) or torch.compiler.is_exporting()
     if varies or needs_grad(tensors) or operands[OPERANDS.index("return_lse")]:
         return torch.ops.attnkit.attention(*operands)
+    from . import inductor  # noqa: F401
+
     numbers = itertools.count()
     out = torch.ops.attnkit.fixed(tensors, json.dumps(operands, default=lambda _: {"tensor": next(numbers)}))
     return out, out.new_empty(0, dtype=torch.float32)
@@ -167,12 +169,16 @@ def _parsed(text: str) -> tuple[dict[str, Any], list[str]]:
     return arguments, names
 
 
-@torch.library.impl(_library, "fixed", "CompositeExplicitAutograd")
 def _fixed(given: list[Tensor], text: str) -> Tensor:
     arguments, names = _parsed(text)
     arguments = arguments.copy()
     arguments.update(zip(names, given, strict=True))
     return (recall(arguments) or _first_time(arguments))[0]
+
+
+_library.impl("fixed", _fixed, "CompositeExplicitAutograd")
+# For `inductor`, whose caches hold code with this name.
+torch.ops.attnkit.fixed.direct = _fixed  # type: ignore[attr-defined]
 
 
 @torch.library.register_fake("attnkit::fixed")

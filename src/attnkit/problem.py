@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -87,13 +87,22 @@ class Addressed:
     def __call__(self, tensors: Tensors) -> Result:
         raise NotImplementedError
 
-    def after(self, other: Addressed, names: dict[str, str]) -> Addressed:
-        """One run on a GPU that does both. The tensors that the other reads get these new names."""
+    def after(self, other: Addressed) -> Addressed:
+        """One run that does both. Like `renamed`, it needs runs that are `joinable`."""
+        raise NotImplementedError
+
+    def renamed(self, names: dict[str, str]) -> Addressed:
+        """The same run on tensors with those new names."""
         raise NotImplementedError
 
     def returning(self, out: Spec) -> Addressed:
         """The same run, which allocates the same bytes for its output in that shape."""
         raise NotImplementedError
+
+
+def joinable(run: object) -> TypeGuard[Addressed]:
+    """Whether it is nothing but kernels on a GPU."""
+    return isinstance(run, Addressed) and run.at is not None
 
 
 def starts(part: Spec, whole: Spec) -> bool:

@@ -17,7 +17,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 from .backend.base import Run, current
 from .claiming import claim_out
-from .problem import Addressed, Result
+from .problem import Result, joinable
 from .selection import CACHES, signature
 from .unrolling import unrolled
 
@@ -98,14 +98,15 @@ def _known(arguments: dict[str, Any], run: Run, cache: tuple[str, ...], writes: 
     named = f"{{{', '.join(f'{name!r}: x{i}' for name, i in place.items() if i in tensors)}}}"
     given_out = place.get("out") in tensors
     lines += [f"claim_out({named})"] * given_out + ["if first is not None: first()"]
+    if joinable(run):
+        values["run"], out = run.at, f"x{place['out']}" if given_out else "made.get('out')"
+        lines.append(f"made = run({', '.join(f'a{place[name]}' for name in run.reads)})")
+        lines.append(f"result = {out}, made.get('lse')")
+    else:
+        lines.append(f"result = run({named})")
     if writes:
         lines.append(f"torch._C._increment_version((x{key}, x{value}))")
-    if isinstance(run, Addressed) and run.at is not None:
-        values["run"], out = run.at, f"x{place['out']}" if given_out else "made.get('out')"
-        lines += [f"made = run({', '.join(f'a{place[name]}' for name in run.reads)})", f"return {out}, made.get('lse')"]
-    else:
-        lines.append(f"return run({named})")
-    return unrolled(["arguments", "first"], lines, values)
+    return unrolled(["arguments", "first"], [*lines, "return result"], values)
 
 
 def _equal_to(options: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:

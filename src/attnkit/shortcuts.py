@@ -16,7 +16,7 @@ from . import dispatch, writing
 from .claiming import claim_out, refuse_input_as_out
 from .forward_only import needs_grad, recording
 from .hardware import usable
-from .problem import Addressed, Result, Spec
+from .problem import Addressed, Result, Spec, joinable
 from .recalling import recall, remember
 from .selection import expanded, signature
 
@@ -86,13 +86,13 @@ def _first_time(
         del taken["kv_lens"]
     store = stored and writing.planned(*stored)[0]
     viewed = all(name in given and x.data_ptr() == given[name].data_ptr() for name, x in taken.items())
-    if not viewed or ((store or source) and run.at is None) or (store and not isinstance(store, Addressed)):
+    if not viewed or ((store or source) and not joinable(run)) or (store and not joinable(store)):
         return result
     short = run if "out" in given else run.returning(Spec.of(result[0]))
-    short = short.after(store, _STORED) if store else short
+    short = short.after(store.renamed(_STORED)) if store else short
     if source:
         from .kernels.paged.deriving import program
 
-        short = short.after(program(source, Spec.of(given[source]), added, usable(out.device)).load(), {})
+        short = short.after(program(source, Spec.of(given[source]), added, usable(out.device)).load())
     remember(flat, short, kind, writes=bool(store))
     return result

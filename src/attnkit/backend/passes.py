@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.eager.hooks import finish, transformed
-from ..problem import Problem, Result, Spec, Tensors
+from ..problem import Problem, Result, Spec, Tensors, joinable
 
 Pass = Callable[[Tensors], object]
 
@@ -59,6 +59,11 @@ def with_passes(
         return attend
     (before, after), wants_lse = passes(with_lse(problem)), "lse" in problem.specs
     renamed = [(name, f"new_{name}") for name in problem.transformed]
+    if joinable(attend) and all(joinable(step) for step in (before, after) if step):
+        whole = attend.renamed(dict(renamed))
+        whole = whole.after(before) if joinable(before) else whole
+        whole = after.after(whole) if joinable(after) else whole
+        return whole if wants_lse else whole.renamed({"lse": "unwanted lse"})
 
     def run(tensors: Tensors) -> Result:
         if before:

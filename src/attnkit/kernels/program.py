@@ -77,11 +77,17 @@ class Program(Addressed):
         twin.launches = launches
         return twin._bind([launch.kernel for launch in launches])
 
-    def after(self, other: Addressed, names: dict[str, str]) -> Program:
+    def after(self, other: Addressed) -> Program:
         assert isinstance(other, Program)
         twin = copy.copy(self)
-        twin.buffers = self.buffers | other.buffers
-        return twin._bind([*(kernel.renamed(names) for kernel in other._kernels), *self._kernels])
+        twin.buffers, twin._zeroed = other.buffers | self.buffers, other._zeroed + self._zeroed
+        return twin._bind(other._kernels + self._kernels)
+
+    def renamed(self, names: dict[str, str]) -> Program:
+        twin = copy.copy(self)
+        twin.buffers = {names.get(name, name): spec for name, spec in self.buffers.items()}
+        twin._zeroed = tuple(names.get(name, name) for name in self._zeroed)
+        return twin._bind([kernel.renamed(names) for kernel in self._kernels])
 
     def returning(self, out: Spec) -> Program:
         twin = copy.copy(self)
