@@ -15,6 +15,7 @@ import attnkit
 from attnkit.backend import BACKENDS
 from attnkit.bench.spread import Spread
 from attnkit.bench.workloads import Workload
+from attnkit.integrations.flash_attn import flash_attn_varlen_func
 
 
 def lengths(run):
@@ -59,6 +60,18 @@ def pages(run):
 def shared_latents(run):
     s = step(run, [700, 530, 0, 600], heads=32, dim=576, v_dim=512, layout="latent", spare_columns=2000)
     s.share([0, 1, 3], 512).check()
+    step(run, [700, 3, 0], [6, 1, 0], heads=32, dim=576, v_dim=512, layout="latent", spare_columns=0).check(causal=True)
+
+
+def drop_in_steps(run):
+    """The second call derives its lengths in a kernel."""
+    s = step(run, [300, 0, 77], spare_columns=0)
+    s.check(window=(100, 0), sinks=run.randn(4))
+    batch = run.offsets([1] * 3), run.offsets([300, 0, 77]), 1, 300
+    with attnkit.use_backend(run.backend):
+        for _ in range(2):
+            out = flash_attn_varlen_func(s.q, s.cache.key, s.cache.value, *batch, block_table=s.table)
+    s.assert_right(out, None, return_lse=False)
 
 
 def hooks(run):
@@ -116,6 +129,7 @@ CASES = (
     second_attempts,
     pages,
     shared_latents,
+    drop_in_steps,
     hooks,
     lossy,
     around_a_library,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,19 +29,32 @@ def offsets_of(lens: Tensor) -> Tensor:
 def even_offsets(x: Tensor) -> Tensor | None:
     """Of the rows of `[batch, size, ...]`. None if each has one token."""
     batch, size = x.shape[:2]
-    if size == 1:
-        return None
-    if recording() or type(x) is not Tensor or not x.is_cuda or torch._C._cuda_isCurrentStreamCapturing():
-        return _even_offsets(batch, size, x.device)
-    return _kept_offsets(batch, size, x.device, torch._C._cuda_getCurrentRawStream(x.get_device()))
+    return None if size == 1 else _constant(_even_offsets, x, batch, size)
 
 
-def _even_offsets(batch: int, size: int, device: torch.device, stream: int = 0) -> Tensor:
+def one_page_each(x: Tensor) -> Tensor:
+    """The page table of a dense cache, for a batch like x."""
+    return _constant(_one_page_each, x, x.shape[0])
+
+
+def _even_offsets(device: torch.device, batch: int, size: int) -> Tensor:
     return torch.arange(batch + 1, dtype=torch.int32, device=device) * size
 
 
-_kept_offsets = functools.lru_cache(maxsize=256)(_even_offsets)
-"""For each stream, since only work on that one is sure to come after them."""
+def _one_page_each(device: torch.device, batch: int) -> Tensor:
+    return torch.arange(batch, dtype=torch.int32, device=device)[:, None]
+
+
+def _constant(make: Callable[..., Tensor], like: Tensor, *sizes: int) -> Tensor:
+    if recording() or type(like) is not Tensor or not like.is_cuda or torch._C._cuda_isCurrentStreamCapturing():
+        return make(like.device, *sizes)
+    return _kept(make, like.device, torch._C._cuda_getCurrentRawStream(like.get_device()), sizes)
+
+
+@functools.lru_cache(maxsize=256)
+def _kept(make: Callable[..., Tensor], device: torch.device, stream: int, sizes: tuple[int, ...]) -> Tensor:
+    """For each stream, since only work on that one is sure to come after it."""
+    return make(device, *sizes)
 
 
 class Packing:

@@ -18,7 +18,7 @@ from ..cache import PagedKVCache
 from ..dispatch import dispatch
 from ..flash_style import flash_options
 from ..metadata import require
-from ..packing import Packing, check_lengths, even_offsets
+from ..packing import Packing, check_lengths, even_offsets, one_page_each
 from ..shortcuts import Arguments, Finish, dispatch_as
 
 
@@ -138,7 +138,7 @@ def flash_attn_with_kvcache(
     if rows is not None:
         check_lengths("cache_batch_idx", rows, batch, q.device)
     if block_table is None:
-        block_table = _one_page_each(q) if rows is None else rows[:, None]
+        block_table = one_page_each(q) if rows is None else rows[:, None]
     if not isinstance(held, Tensor):
         if isinstance(held, bool) or not isinstance(held, (Integral, torch.SymInt, type(None))):
             raise TypeError(f"cache_seqlens must be an int, or a tensor with one for each sequence; got {shown(held)}")
@@ -163,7 +163,7 @@ def flash_attn_with_kvcache(
     else:
         require("cache_batch_idx", rows, (rows >= 0) & (rows < cache.pages), f"must lie from 0 to {cache.pages - 1}")
         keys, values = k_cache[rows], v_cache[rows]
-        stores = [(cache, block_table), (PagedKVCache(keys, values), _one_page_each(q))]
+        stores = [(cache, block_table), (PagedKVCache(keys, values), one_page_each(q))]
 
     def store() -> None:
         if k is not None and v is not None:
@@ -173,10 +173,6 @@ def flash_attn_with_kvcache(
     mask = torch.arange(cache.page_size, device=q.device) >= cache_leftpad[:, None, None, None]
     options.update(q=q, k=keys, v=values, kv_lens=lens, q_offset=lens - q.shape[1], mask=mask)
     return dispatch(options, store)
-
-
-def _one_page_each(q: Tensor) -> Tensor:
-    return torch.arange(q.shape[0], dtype=torch.int32, device=q.device)[:, None]
 
 
 def _cached(given: Arguments) -> tuple[Arguments, Finish]:

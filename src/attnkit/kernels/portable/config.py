@@ -93,7 +93,10 @@ def configs(problem: Problem, target: Hardware) -> tuple[Config, ...]:
     if problem.invariant:
         tile = (64 if widest <= 128 else 32, 32, 2 if single else 3, 4)
     elif rows <= FEW_ROWS:
-        tile = (16, 32 if single else 64, 4 if target.arch == 90 and widest == 128 and not single else 3, 4)
+        # Where programs share a processor, narrow heads gain more from fewer barriers than from more warps.
+        tuned, crowded = target.arch == 90 and not single, problem.sequences * problem.k.shape[2] > target.processors
+        warps = 2 if tuned and crowded and widest <= 64 and not problem.packed else 4
+        tile = (16, 32 if single else 64, 4 if tuned and widest == 128 else 3, warps)
     elif single:
         tile = (64 if widest <= 128 else 32, 32, 2, 4)
     elif widest > 128 or dim > WIDEST or gathers:
