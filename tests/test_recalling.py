@@ -2,6 +2,7 @@
 
 import gc
 import random
+import time
 import weakref
 
 import paging
@@ -9,10 +10,13 @@ import pytest
 import torch
 from conftest import GPU
 from harness import Runner, same
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit
 from attnkit import dispatch, recalling, variants
 from attnkit.selection import forget_plans, plan, signature
+from attnkit.unrolling import unrolled
 
 RUN = Runner("auto", "cuda" if GPU else "cpu", "auto")
 
@@ -100,6 +104,20 @@ def test_autograd_sees_a_call_that_ran_without_it_before():
         attnkit.attention(q, k, v, sinks=sinks)
     with pytest.raises(RuntimeError, match="forward only"):
         attnkit.attention(q, k, v, sinks=sinks).sum().backward()
+
+
+@pytest.mark.parametrize("mode", [BaseTorchFunctionMode, lambda: FlopCounterMode(display=False)])
+def test_under_torchs_modes(mode):
+    """On an H100 the call is long enough to zero a counter, which is an operation that the mode sees."""
+    inputs = RUN.dense(*[4096 if GPU else 9] * 2, heads=32, dim=128)
+    want = attnkit.attention(*inputs, causal=True)
+    with mode():
+        results = [attnkit.attention(*inputs, causal=True) for _ in range(2)]
+    assert all(same(out, want) for out in results)
+
+
+def test_what_an_unrolled_function_calls_may_import():
+    assert unrolled([], ["return parse('7', '%d').tm_mday"], {"parse": time.strptime})() == 7
 
 
 def test_no_tensor_is_kept():

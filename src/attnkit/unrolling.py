@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Iterable
 from types import CodeType, FunctionType
@@ -11,8 +12,8 @@ from typing import Any
 def unrolled(parameters: Iterable[str], lines: Iterable[str], values: dict[str, Any]) -> FunctionType:
     """`values` are its globals. Sizes belong there, so that few texts are ever compiled."""
     text = "\n    ".join([f"def unrolled({', '.join(parameters)}):", *lines])
-    # Python tunes a code object to one set of globals.
-    return FunctionType(_compiled(text).replace(), values)
+    # Python tunes a code object to one set of globals. C code that imports a module looks there for the built-ins.
+    return FunctionType(_compiled(text).replace(), {**values, "__builtins__": builtins})
 
 
 @functools.lru_cache(maxsize=1024)
