@@ -90,6 +90,7 @@ PROBLEMS = {
         "128 float16": problem(128, dtype=FP16),
         "192/128 packed": problem(192, 128, packed=True),
         "256": problem(256),
+        "padded": problem(96, q_lens=spec(2, dtype=torch.int32), sinks=spec(8), return_lse=True),
         "unaligned bias": problem(64, bias=spec(2048, 2048)._replace(aligned=False)),
         "key mask": problem(96, **KEY_MASK),
         "int8": problem(128, precision="int8"),
@@ -120,7 +121,7 @@ def paged(dim, v_dim=None, heads=8, tokens=None, page_size=16, dtype=BF16, cache
 
 PROBLEMS["paged"] = {
     "mixed": paged(128, tokens=2048, draft_mask=spec(2048, 4, dtype=torch.bool), sinks=spec(8), return_lse=True),
-    "fp8": paged(128, cache=torch.float8_e4m3fn, batch_invariant=True),
+    "fp8": paged(128, cache=torch.float8_e4m3fn, batch_invariant=True, window=(99, 0), sinks=spec(8)),
     "mla": paged(576, 512, heads=16, latent=True),
     "256 float32": paged(256, dtype=FP32, page_size=1),
     "hooks": paged(128, **hooked(T5 & variants.sliding_window(99, 4) & ROPE)),
@@ -191,13 +192,15 @@ def builder(family, card):
         assert merging_pairs((spec(2, 9, 4, 72), spec(2, 4, 9, dtype=FP32)) * 4, card).launches[0].fits()
     else:
         from attnkit.kernels.hopper.paged import engines
-        from attnkit.kernels.paged import kernel, write
+        from attnkit.kernels.paged import deriving, kernel, write
 
         pages, new = spec(9, 16, 2, 128, dtype=torch.float8_e4m3fn), spec(5, 2, 128)
         specs = {"key": pages, "value": pages, "k": new, "v": new, "k_scale": spec(2, dtype=FP32)}
         ends = {"page_table": spec(1, 4, dtype=torch.int32), "kv_lens": spec(1, dtype=torch.int32)}
         for places in ({"slots": spec(5, dtype=torch.int64)}, ends, ends | {"cu_seqlens": spec(2, dtype=torch.int32)}):
             assert write.program(specs | places, False, card).launches[0].fits()
+        for added in (None, 1):
+            assert deriving.program("held", ends["kv_lens"], added, card).launches[0].fits()
 
         def program(problem, card):
             return kernel.Binding(
