@@ -63,6 +63,10 @@ def mend(status: int, call: Callable[[], int]) -> None:
     _check_cuda(status)
 
 
+def checked(function: Any, *arguments: Any) -> None:
+    mend(function(*arguments), lambda: function(*arguments))
+
+
 def map_encoder(
     shape: Sequence[int], strides: Sequence[int], box: Sequence[int], itemsize: int, swizzle: int
 ) -> Callable[[int], tuple[int, Any]]:
@@ -78,8 +82,7 @@ def map_encoder(
         start = -(-ctypes.addressof(memory) // 128) * 128
         # Not interleaved, fetched into L2 128 bytes at a time, and with zeros out of bounds.
         arguments = c_void_p(start), unsigned, rank, c_void_p(address), *axes, 0, swizzle, 2, 0
-        call = functools.partial(library().cuTensorMapEncodeTiled, *arguments)
-        mend(call(), call)
+        checked(library().cuTensorMapEncodeTiled, *arguments)
         return start, memory
 
     return encode

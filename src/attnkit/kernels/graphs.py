@@ -11,11 +11,11 @@ import functools
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .driver import Kernel, library, mend
+from .driver import Kernel, checked, library, mend
 
 Bound = list[tuple[Kernel, c_void_p]]
 """Kernels, each with where the addresses of its arguments are."""
@@ -53,18 +53,16 @@ def quick() -> bool:
     return not torch.version.hip and not library().cuDriverGetVersion(byref(version)) and version.value >= QUICK_FROM
 
 
-def _call(function: Any, *arguments: Any) -> None:
-    mend(function(*arguments), lambda: function(*arguments))
-
-
 def _build(kernels: list[Kernel], described: list[_Node]) -> _Graph:
     driver, graph, handle, nodes = library(), c_void_p(), c_void_p(), [c_void_p() for _ in kernels]
-    _call(driver.cuGraphCreate, byref(graph), 0)
+    checked(driver.cuGraphCreate, byref(graph), 0)
     for node, each in zip(nodes, described, strict=True):
-        _call(driver.cuGraphAddKernelNode_v2, byref(node), graph, None, c_size_t(0), byref(each))
+        checked(driver.cuGraphAddKernelNode_v2, byref(node), graph, None, c_size_t(0), byref(each))
     for before, node, kernel in zip(nodes, nodes[1:], kernels[1:], strict=False):
-        _call(driver.cuGraphAddDependencies_v2, graph, byref(before), byref(node), _EDGES[kernel.chained], c_size_t(1))
-    _call(driver.cuGraphInstantiateWithFlags, byref(handle), graph, c_uint64(0))
+        checked(
+            driver.cuGraphAddDependencies_v2, graph, byref(before), byref(node), _EDGES[kernel.chained], c_size_t(1)
+        )
+    checked(driver.cuGraphInstantiateWithFlags, byref(handle), graph, c_uint64(0))
     return _Graph(handle, nodes, threading.Lock())
 
 
