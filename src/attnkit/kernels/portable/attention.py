@@ -20,7 +20,10 @@ from ..merge import Partial
 from ..pages import bounded, entries
 from ..scores import Scoring, gather, pairwise, row_values, score
 from ..softmax import LOG2E, finish, finite, normalized, weigh, weight
+from .config import KEYS_TO_SKIP
 from .tiles import Grid, Tile, check_lengths, locate, owner_of, sequence_of, stored_keys
+
+COARSE_BLOCKS = tl.constexpr(KEYS_TO_SKIP // TILE.value)
 
 
 class Tensors(NamedTuple):
@@ -55,6 +58,7 @@ class Rows(NamedTuple):
     per_row: Any
     """With `sight`, what the score hook and the mask hook have worked out."""
     sight: Any
+    """If `Config.coarse`, a word for each row instead, with a bit for each block that it keeps."""
     scales: Any
     """In 8 bits: each row's scale and shift, and the index of `own`."""
 
@@ -136,8 +140,6 @@ def step(
         at = bounded(x.paging[0], page), held % x.paging[1]
     position = key[None, :] + (start - own.k_start)
     hook = rows.per_row, gather(how, rows.per_row, position, code), position
-    if config.coarse:
-        kept = code.mask(how.stages.mask, rows.sight.rows, tl.full([1, 1], start - own.k_start, tl.int32))
     if x.scales is not None:
         number, within = (
             tile_number(own.k_start, rows.scales[2], x.scales.spacing, start - own.k_start),
@@ -174,10 +176,12 @@ def step(
     s = score(s, how, bias, mask, hook, code)
     if x.key_mask is not None:
         s = tl.where(real[None, :], s, code.hidden)
+    if config.coarse:
+        s = tl.where(rows.sight[:, None] >> (start - own.k_start) // TILE & 1 != 0, s, code.hidden)
     if masked:
-        if code.mask is not None:
+        if code.mask is not None and not config.coarse:
             keep_branch(how.approximate is not None)
-            seen &= kept if config.coarse else code.mask(how.stages.mask, rows.sight.rows, position)
+            seen &= code.mask(how.stages.mask, rows.sight.rows, position)
         s = tl.where(seen, s, code.hidden)
     if x.negligible is None or counts(s, state, how.unit, x.negligible):
         if config.fp8:
@@ -248,10 +252,13 @@ def attend(
     # Rows of other sequences, and those past the length, act as the nearest one that is not.
     query = tl.minimum(tl.maximum(tile.token - own.q_start, 0), own.q_len - 1)[:, None]
     place = index, tile.kv_head if config.group == 1 else tile.head[:, None], query + own.offset, query
-    view = 0
+    view = 0  # type: Any
     if code.mask is not None:
         band = visible_keys(own, query)
         view = sight(how.stages, place, band[0], band[1], all_from - own.k_start, all_to - own.k_start, code)
+    if config.coarse:
+        block = tl.arange(0, COARSE_BLOCKS)[None, :]
+        view = tl.sum(code.mask(how.stages.mask, view.rows, block * TILE).to(tl.int32) << block, 1)
     scales = 0  # type: Any
     if x.scales is not None:
         scales = row_scales(x.scales, tile.batch, tile.head, tile.token, ~padding) + (index,)
@@ -263,7 +270,7 @@ def attend(
     )
     if code.mask is None or config.coarse:
         for start in range(first, stop, KEYS):
-            masked = (start < all_from) | (start + KEYS > all_to) if not config.coarse else True
+            masked = (start < all_from) | (start + KEYS > all_to)
             state = step(x, batch, how, tile, rows, state, start, masked, ONLY, config, code)
     else:
         for chunk in range(first, stop, TILES * KEYS):

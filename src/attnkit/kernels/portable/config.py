@@ -62,7 +62,7 @@ class Config:
     its tokens are 8-bit copies."""
     fp8: bool
     coarse: bool
-    """Sparse blocks are looked up a step at a time, and masked. In a small call, skipping them takes longer."""
+    """Sparse blocks are looked up before the walk, and masked. In a small call, skipping them takes longer."""
     chained: bool
 
     def tile_bytes(self, item: int) -> int:
