@@ -59,6 +59,15 @@ class Step:
     def plan(self, **options):
         return attnkit.plan(*self.arguments, **{"backend": self.run.backend, **self.ragged, **options})
 
+    def picked(self, order, ragged):
+        """The step of these requests alone, with a table just wide enough, and the rows of each."""
+        cu = self.ragged["cu_seqlens_q"].tolist()
+        rows = [list(range(cu[i], cu[i + 1])) for i in order]
+        offsets = {"cu_seqlens_q": self.run.offsets(map(len, rows))} if ragged else {}
+        width = -(-int(self.lens[order].max()) // self.cache.page_size)
+        q = self.q[[row for each in rows for row in each]]
+        return Step(self.run, q, self.cache, self.table[order, :width], self.lens[order], offsets), rows
+
     def places(self, request):
         key = torch.arange(int(self.lens[request]), device=self.run.device)
         return self.table[request].long()[key // self.cache.page_size], key % self.cache.page_size

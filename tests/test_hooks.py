@@ -171,6 +171,19 @@ def test_batch_invariance(run, names):
     assert same(run(q, k, v, **offsets, **options)[0][: LONG // 3], want)
 
 
+@pytest.mark.parametrize("names", [*MIXES, "leaning", "relative"])
+def test_batch_invariance_of_long_sequences(kernel, names):
+    options = {"variant": named(kernel, names, 40, 6000), "batch_invariant": True, "causal": True}
+    q, k, v = kernel.dense(6000, 6000, batch=3, dtype=torch.bfloat16, **SHAPE)
+    lens = kernel.ints([4500, 6000, 70])
+    together, _ = kernel(q, k, v, q_lens=lens, kv_lens=lens, **options)
+    assert same(kernel(*(x[:1, :4500] for x in (q, k, v)), **options)[0], together[:1, :4500])
+    for first, keys in ((1, 3001), (9, 2000), (300, 1000), (300, 5000)):
+        step = paging.step(kernel, [keys, 6000, *[99] * 38], [first, 500, *[1] * 38], dtype=torch.bfloat16, **SHAPE)
+        alone, _ = step.picked([0], first > 1)
+        assert same(alone(**options)[0], step(**options)[0][:first])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["leaning", "relative", "documents", "sink tokens", "blocks", "minus infinity"])
 def test_long_sequences(kernel, name, dtype):

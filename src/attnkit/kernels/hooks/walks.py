@@ -38,6 +38,9 @@ class Walks(NamedTuple):
     """For each tile, row and lane, a word in the order of `lane_keys`."""
     quota: Any
     """The tiles of a list that have bits."""
+    spared: Any
+    """With more masked tiles than this, all of those are edges. Since edges round differently, and the quota depends
+    on the batch, it is 0 if the batch must not matter."""
     sequence: Any
     """With `head` and `tile`, the lists from one to the next. 0 if they share."""
     head: Any
@@ -65,6 +68,7 @@ def laid_out(problem: Problem, counts: tuple[int, ...], words: int) -> tuple[Wal
         most + HEADER.value,
         Pointer("walks", torch.int32, True, first_bits),
         quota,
+        0 if problem.invariant else quota,
         tiles * heads * (sequences > 1),
         int(heads > 1),
         heads,
@@ -199,7 +203,7 @@ def make_list(
     steps = masked + whole
     tl.store(at + STEPS, steps)
     tl.store(
-        at + EDGES, tl.minimum(tl.where((seeds > 0) & (masked <= walks.quota), seeds, masked + (seeds == 0)), steps)
+        at + EDGES, tl.minimum(tl.where((seeds > 0) & (masked <= walks.spared), seeds, masked + (seeds == 0)), steps)
     )
     tl.store(at + MASKED, masked)
     tl.debug_barrier()

@@ -23,6 +23,8 @@ LONG_ROWS = 800
 """Keys enough to repay what four warpgroups waste at a causal edge."""
 MANY_KEYS = 10240
 """Enough to repay the slow edge steps of three FP8 warpgroups."""
+LEAST_LISTS = 64 << 20
+"""Bytes that a mask hook's lists may take, or q's if that is more."""
 
 
 @dataclass(frozen=True)
@@ -172,10 +174,13 @@ def list_counts(problem: Problem, config: Config) -> tuple[int, int, int, int]:
 
 
 def lists_too_large(problem: Problem) -> bool:
-    """They have a word for each pair of tiles, which outgrows q only with very long or very many sequences."""
-    if problem.hooks.mask is None:
+    """They have a word for each pair of tiles, which outgrows q only with very long or very many sequences.
+
+    An invariant call takes the memory, since another kernel would give other bits.
+    """
+    if problem.hooks.mask is None or problem.invariant:
         return False
-    return 4 * math.prod(list_counts(problem, configure(problem))) > max(2 * math.prod(problem.q.shape), 64 << 20)
+    return 4 * math.prod(list_counts(problem, configure(problem))) > max(2 * math.prod(problem.q.shape), LEAST_LISTS)
 
 
 def _coded(problem: Problem) -> Config:
@@ -226,9 +231,11 @@ def _exponential(problem: Problem) -> Config:
         longer = replace(staged, keys=128 if max(dim, v_dim) <= 64 else 64)
         config = _deepest(longer) or _deepest(staged) or config
     hooks = problem.hooks
-    if hooks.softmax and hooks.added is not None and hooks.added is problem.relative and not problem.pairwise:
+    # Where a table is flat or has faded depends on its range, which the batch's longest sequence sets.
+    profiled = hooks.softmax and not (problem.pairwise or problem.invariant)
+    if profiled and hooks.added is not None and hooks.added is problem.relative:
         steep = leans(hooks.added)
-        fades = steep and problem.uniform and not (masked or problem.invariant or integers)
+        fades = steep and problem.uniform and not (masked or integers)
         config = replace(config, flat=not (steep or masked or problem.softcap) and problem.scale > 0, fades=fades)
     deepest = _deepest(replace(config, window=(problem.left < FAR or config.fades) and not (masked or config.flat)))
     assert deepest is not None, "two stages fit for every head dim"

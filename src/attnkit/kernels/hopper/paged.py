@@ -36,7 +36,6 @@ def engines(problem: Problem, target: Hardware) -> Engines:
         tall = Kernel(tile, latent_attention, Compiling(GluonASTSource))
         return Engines(narrow=tall, wide=tall)
     staged = not readable or problem.k.shape[1] % LEAST_BOX != 0
-    # Whether a request's copy finds room depends on its batch mates.
-    if max(dim, v_dim) > MAX_DIM or (staged and problem.invariant) or lists_too_large(problem):
+    if max(dim, v_dim) > MAX_DIM or lists_too_large(problem):
         return Engines()
     return Engines(Long(configure(problem).rows, staged, program))

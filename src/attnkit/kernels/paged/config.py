@@ -185,7 +185,8 @@ def tiles(problem: Problem, target: Hardware) -> tuple[Tile, Tile]:
     roomy = resident == 1 or rows > 32 or single or bool(problem.pairwise)
     narrow = Tile(rows, keys, stages, 4, resident, 255 if roomy else 192, *rest)
     if max(sum(parts), v_width) <= 128 and not (single or problem.pairwise or problem.hooks.gathers):
-        wide = Tile(128, 64, 3, 8, 1, 255, *rest)
+        # Without split keys, a draft's few rows have a tile to themselves.
+        wide = Tile(64, 64, 4, 4, 2, 255, *rest) if problem.invariant else Tile(128, 64, 3, 8, 1, 255, *rest)
     else:
         wide = Tile(max(tallest, 32), 32, 3, 8 if v_width > WIDEST else 4, 1 if v_width > 128 else 2, 255, *rest)
     # Taller tiles reach the product through shared memory anyway, and pairs would scatter their loads of q.
@@ -202,12 +203,19 @@ def shrinking(tile: Tile) -> Iterator[Tile]:
     yield replace(tile, parts=(), latent=False, paired=False, halves=False)
 
 
+def staged_reach(problem: Problem) -> int:
+    """When the batch must not matter, a request is staged if it has at most so many keys for each of its tokens.
+    All such copies fit in four times q's memory."""
+    return min(2 * problem.group, 8)
+
+
 def staged_blocks(problem: Problem, least: int) -> int:
     """The room for `staging`, if a long prefill has at `least` so many tokens."""
     (_, tokens, _, dim), (pages, page_size, kv_heads, v_dim) = problem.q.shape, problem.v.shape
-    allowed = max(STAGED_BYTES // (2 * kv_heads * (dim + v_dim)), tokens)
+    allowed = min(max(STAGED_BYTES // (2 * kv_heads * (dim + v_dim)), tokens), pages * page_size)
+    allowed = staged_reach(problem) * tokens if problem.invariant else allowed
     long = min(problem.sequences, tokens // least)
-    return min(allowed, pages * page_size, long * problem.key_size) // STAGED_KEYS + long
+    return min(allowed, long * problem.key_size) // STAGED_KEYS + long
 
 
 def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_long: bool) -> Layout:
@@ -215,7 +223,7 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
     requests, group, invariant = problem.sequences, problem.group, problem.invariant
     ragged = "cu_seqlens_q" in problem.specs
     narrow_rows = ceil_div(group, narrow.rows) * narrow.rows
-    floating = _short_window(problem, narrow.keys) and not ragged and problem.hooks.mask is None
+    floating = _short_window(problem, narrow.keys) and problem.hooks.mask is None and not (ragged or invariant)
     sizes = Sizes(
         group, page_size, narrow_rows, wide.rows, (narrow.keys, wide.keys), floating, invariant, target.chains
     )
@@ -231,18 +239,18 @@ def layout(problem: Problem, target: Hardware, narrow: Tile, wide: Tile, has_lon
         most_blocks = ceil_div(problem.key_size, tile.keys)
         room = max(waves * tile.resident * target.processors // lanes, 1)
         # On a card that stays partly idle, the parts' traffic holds up nothing else.
-        overhead = min(overhead, 2) if most_tiles * most_blocks <= room else overhead
+        overhead = min(overhead, 2) if most_tiles * most_blocks <= room // waves else overhead
         programs = min(room, most_tiles * (most_blocks + overhead))
         return Queue(lanes, programs, overhead, rows, 2 * programs * (programs > 1))
 
     rows = min(narrow_rows, (tokens if ragged else 1) * group)
     # Beside a long prefill only some processors are free, and finer shares follow them as the rest come free.
-    few = queue(narrow, narrow_rows // narrow.rows, rows, requests, 4 if invariant else 3 if has_long else 1)
+    few = queue(narrow, narrow_rows // narrow.rows, rows, requests, 16 if invariant else 3 if has_long else 1)
     many = queue(wide, 1, min(wide.rows, tokens * group), (tokens + members) * group // wide.rows + 2 * requests, 1)
     grain, most_parts = 0.0, min(max(narrow.resident * target.processors // few.lanes, 1), 64)
     if invariant:
         part = 8 * min(group, narrow.rows) * v_dim / (narrow.keys * key_bytes)
-        grain = max(few.lanes / 32, 2 * part + part * part)
+        grain = max(few.lanes / 16, 2 * part + part * part)
         parts = min(most_parts, int(math.sqrt(ceil_div(problem.key_size, narrow.keys) / grain)) + 2)
         slots = min(requests, tokens) * parts
         few = replace(few, programs=min(few.programs, slots), overhead=0, slots=slots)

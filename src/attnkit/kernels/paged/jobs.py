@@ -19,6 +19,8 @@ from .config import RECORD_WORDS
 IDLE, NARROW, WIDE, LONG = map(tl.constexpr, range(4))
 """A request's kind. Long prefill goes to another kernel, if the back end has one."""
 WORDS = tl.constexpr(RECORD_WORDS)
+LEAST_PART = tl.constexpr(3)
+"""Blocks. When the batch must not matter even a crowd of short requests is cut, and smaller parts cost it too much."""
 
 
 class Request(NamedTuple):
@@ -158,9 +160,8 @@ def job(step: Step, r: Request, common: tl.tensor, sizes: tl.constexpr, KIND: tl
         tiles, block = tl.minimum(rows, 1), BLOCK
         if sizes.invariant:
             count = cdiv(keys, block)
-            block *= tl.maximum(
-                tl.ceil(tl.sqrt(count.to(tl.float32) * step.grain)).to(tl.int32), cdiv(count, step.most_parts)
-            )
+            most = tl.maximum(tl.ceil(tl.sqrt(count.to(tl.float32) * step.grain)).to(tl.int32), LEAST_PART)
+            block *= cdiv(count, tl.minimum(cdiv(count, most), step.most_parts))
     blocks = cdiv(keys, block)
     span, short = blocks + line.overhead, blocks <= line.uncut
     home = tl.where(r.shared > 0, (r.member + tl.where(common, step.room, 0)) * sizes.group, -1)

@@ -26,7 +26,18 @@ from ..scores import scoring
 from ..sizes import ceil_div, power_of_two
 from ..survey import Planned
 from . import attention, finish
-from .config import PROBES, RECORD_WORDS, STAGED_KEYS, Queue, Tile, layout, shrinking, staged_blocks, tiles
+from .config import (
+    PROBES,
+    RECORD_WORDS,
+    STAGED_KEYS,
+    Queue,
+    Tile,
+    layout,
+    shrinking,
+    staged_blocks,
+    staged_reach,
+    tiles,
+)
 from .jobs import LONG, NARROW, WIDE, Line, Request, Step
 from .planner import Prefill, planner_kernel
 from .prefixes import prefixes_kernel
@@ -183,7 +194,13 @@ class Binding:
             narrow_cost = plan.narrow.lanes * narrow.keys * width * problem.k.dtype.itemsize / DECODE_RATE
             wide_cost = plan.wide.lanes * wide.keys * 2 * wide.rows * width / WIDE_RATE
             alone = max(narrow.resident * self.target.processors // plan.narrow.lanes, 1)
-            costs = (narrow_cost / unit, wide_cost / unit, self._staged, min(alone, plan.narrow.programs))
+            costs = (
+                narrow_cost / unit,
+                wide_cost / unit,
+                self._staged,
+                staged_reach(problem),
+                min(alone, plan.narrow.programs),
+            )
             prefill = Prefill(
                 self.long.rows,
                 self.long.least,

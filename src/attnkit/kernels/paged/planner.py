@@ -30,6 +30,8 @@ class Prefill(NamedTuple):
     wide_cost: Any
     room: Any
     """For staged blocks. 0 if the kernel reads pages."""
+    reach: Any
+    """As `config.staged_reach`."""
     programs: Any
     """Narrow shares when there is no long prefill."""
     blocks: Any
@@ -114,6 +116,8 @@ def planner_kernel(step: Step, choices: tl.tensor, prefill: Prefill, sizes: tl.c
             k_start = index
             if prefill.room > 0:
                 first_block, blocks = staged_blocks(r)
+                if sizes.invariant:
+                    long &= cdiv(blocks * STAGED, prefill.reach) <= r.q_len
                 long &= staged + tl.cumsum(tl.where(long, blocks, 0), 0) <= prefill.room
                 blocks = tl.where(long, blocks, 0)
                 k_start = (staged + tl.cumsum(blocks, 0) - blocks - first_block) * STAGED

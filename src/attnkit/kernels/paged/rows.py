@@ -61,7 +61,10 @@ def place_of(step: Step, seg: Segment, rows: Rows, sizes: tl.constexpr, KIND: tl
         offset, q_start = seq.offset, seq.q_start
     else:
         offset, q_start = offset_of(step.meta, index, r.q_len, r.kv_len).to(tl.int32), r.q_start
-    query = rows.token[:, None] - q_start
+    # With one token a request, a hook's work on positions is the same for all rows, and is done once.
+    # It might then round otherwise than in a mixed batch.
+    ALIKE: tl.constexpr = KIND != WIDE and step.meta.cu_q is None and not sizes.invariant
+    query = tl.zeros([1, 1], tl.int32) if ALIKE else rows.token[:, None] - q_start
     return index, rows.head[:, None], query + offset, query
 
 
